@@ -1,0 +1,68 @@
+#pragma once
+
+#include <tuple>
+#include <type_traits>
+
+#include <quern/build_options.h>
+#include <quern/core/launch.h>
+
+namespace quern {
+
+/// One function for each backend, called as one. The caller passes tensors where the functions take In and Out,
+/// and each is declared to the door accordingly. An absent tensor arrives as a false view; an empty one never arrives.
+template <class... Params>
+class Kernel {
+  template <class P>
+  using Argument = std::conditional_t<std::is_same_v<P, In> || std::is_same_v<P, Out>, Tensor, P>;
+
+ public:
+  using Function = void (*)(Params...);
+
+  constexpr Kernel(const char* name, void (*cpu)(Params...), std::type_identity_t<Function> cuda = nullptr)
+      : name_(name), cpu_(cpu), cuda_(cuda) {}
+
+  void operator()(const Argument<Params>&... arguments) const {
+    Launch launch(name_);
+    std::tuple<Params...> bound{bind<Params>(launch, arguments)...};
+    if (!launch.has_work()) return;
+    const Function function = launch.device() == Device::cpu ? cpu_ : cuda_;
+    require(function != nullptr, "{} has no CUDA kernel", name_);
+    launch.submit([function, bound] { std::apply(function, bound); });
+  }
+
+ private:
+  template <class P>
+  static P bind(Launch& launch, const Argument<P>& argument) {
+    if constexpr (std::is_same_v<P, In>) {
+      return launch.read(argument);
+    } else if constexpr (std::is_same_v<P, Out>) {
+      return launch.write(argument);
+    } else {
+      return argument;
+    }
+  }
+
+  const char* name_;
+  Function cpu_;
+  Function cuda_;
+};
+
+}  // namespace quern
+
+#if QUERN_WITH_CUDA
+#define QUERN_IF_CUDA(function) function
+#else
+#define QUERN_IF_CUDA(function) nullptr
+#endif
+
+/// Declares `cpu::name` and `cuda::name`, for the backends to define, and `kernels::name`, for ops to call.
+#define QUERN_KERNEL(name, ...)                                                \
+  namespace cpu {                                                              \
+  void name(__VA_ARGS__);                                                      \
+  }                                                                            \
+  namespace cuda {                                                             \
+  void name(__VA_ARGS__);                                                      \
+  }                                                                            \
+  namespace kernels {                                                          \
+  inline constexpr ::quern::Kernel name{#name, cpu::name, QUERN_IF_CUDA(cuda::name)}; \
+  }

@@ -1,0 +1,34 @@
+project(
+  'quern',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.7',
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'optimization=2',
+    'b_ndebug=true',
+    'warning_level=2',
+    'werror=true',
+    'default_library=static',
+  ],
+)
+
+cpp = meson.get_compiler('cpp')
+# Designated initializers that leave members at their defaults are the house style for options.
+add_project_arguments('-Wshadow', '-Wno-missing-field-initializers', language: 'cpp')
+
+with_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
+
+subdir('include/quern')
+subdir('core')
+subdir('autograd')
+subdir('nn')
+subdir('dist')
+subdir('trainers')
+
+executable('train', train_main, dependencies: trainers_dep, link_language: 'cpp')
+
+if get_option('tests')
+  subdir('tests')
+endif

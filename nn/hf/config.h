@@ -1,0 +1,30 @@
+// Hugging Face's config.json.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <quern/core/error.h>
+#include <quern/nn/models/decoder_config.h>
+
+namespace quern::nn::hf {
+
+/// A bad value in a model config. The caller knows where `key` came from, and adds the file and line.
+class ConfigError : public InputError {
+ public:
+  ConfigError(std::string key, const std::string& message) : InputError(message), key_(std::move(key)) {}
+  const std::string& key() const { return key_; }
+
+ private:
+  std::string key_;
+};
+
+/// Absent keys take transformers' defaults, except that the key/value heads default to the head count.
+/// Unknown keys are kept for the export; a known one that asks for maths that Quern lacks is refused.
+DecoderConfig parse_config(std::string_view json);
+
+/// Every top-level key that means something in a config of this `model_type`.
+std::vector<std::string> config_keys(std::string_view model_type);
+
+}  // namespace quern::nn::hf
