@@ -1,1 +1,1 @@
-io_sources = files()
+io_sources = files('mapped_file.cpp')
