@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+
+namespace quern::trainers {
+
+struct StepMetrics {
+  int64_t step = 0;      ///< from 1
+  int64_t tokens = 0;    ///< trained on so far, this step included
+  double loss = 0;       ///< before the update
+  double grad_norm = 0;  ///< before clipping
+  double lr = 0;
+  std::optional<double> val_loss;  ///< after the update
+  double step_ms = 0;
+  double tokens_per_sec = 0;  ///< of the whole job
+  std::optional<double> mfu;  ///< a fraction; empty where the device's peak is unknown
+  double peak_gib = 0;
+};
+
+/// metrics.jsonl: one flat object per step, at full precision. JSON has no NaN or infinity, so they become null.
+class MetricsFile {
+ public:
+  /// Replaces the file, whose folder must exist.
+  explicit MetricsFile(std::filesystem::path path);
+
+  /// Steps must rise, so a step's validation loss goes into its one record. The line is flushed.
+  void write(const StepMetrics& metrics);
+
+ private:
+  void check_stream() const;
+
+  std::filesystem::path path_;
+  std::ofstream out_;
+  int64_t last_step_ = 0;
+};
+
+}  // namespace quern::trainers
