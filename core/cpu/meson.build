@@ -1,9 +1,28 @@
 cpu_kernel_deps = [dependency('eigen3', include_type: 'system'), dependency('openmp')]
 cpu_backend = static_library(
   'quern-cpu',
-  files('backend.cpp', 'worker.cpp'),
+  files(
+    'attention.cpp',
+    'backend.cpp',
+    'elementwise.cpp',
+    'floats.cpp',
+    'gemm.cpp',
+    'index.cpp',
+    'matmul.cpp',
+    'norm.cpp',
+    'optimizer.cpp',
+    'parallel.cpp',
+    'random.cpp',
+    'reduce.cpp',
+    'rope.cpp',
+    'softmax.cpp',
+    'strided.cpp',
+    'worker.cpp',
+  ),
   dependencies: [base_dep] + cpu_kernel_deps,
-  cpp_args: ['-march=' + get_option('cpu_arch')],
+  # The first two let loops with roots and comparisons vectorise. The third makes a loop's vector body and its scalar
+  # ends round alike, wherever the compiler puts the border.
+  cpp_args: ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', '-march=' + get_option('cpu_arch')],
   override_options: ['optimization=3'],
   implicit_include_directories: false,
 )

@@ -1,0 +1,195 @@
+// Works on one head and one block of query rows at a time, so memory grows linearly with the sequence. A causal block
+// is multiplied only with the keys that its last row sees.
+#include <algorithm>
+#include <vector>
+
+#include <quern/core/cpu/floats.h>
+#include <quern/core/cpu/gemm.h>
+#include <quern/core/cpu/rows.h>
+#include <quern/core/kernels/attention.h>
+
+namespace quern::cpu {
+namespace {
+
+constexpr int64_t block_rows = 64;
+
+/// One head of a [batch, seq, heads, dim] tensor.
+template <class Byte>
+auto head_of(const Floats<Byte>& x, int64_t batch, int64_t head) {
+  const View<Byte>& view = x.view();
+  return Matrix{x.data() + batch * view.strides[0] + head * view.strides[2], view.shape[1], view.shape[3],
+                view.strides[1]};
+}
+
+void set_product(const Matrix<const float>& a, const Matrix<const float>& b, const Matrix<float>& y) {
+  set_zero(y);
+  add_product(a, b, y);
+}
+
+void multiply(float* x, const float* factors, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) x[i] *= factors[i];
+}
+
+/// The query rows [first, first + rows) of one head, against its first `keys` keys.
+struct Block {
+  int64_t first = 0;
+  int64_t rows = 0;
+  int64_t keys = 0;
+};
+
+/// One query head, and the scratch memory for its blocks.
+class Head {
+ public:
+  /// `index` counts heads across the batch.
+  Head(const AttentionSpec& spec, const In& step, int64_t index, Matrix<const float> q, Matrix<const float> k,
+       Matrix<const float> v)
+      : spec_(spec),
+        step_(step),
+        seq_(q.rows),
+        first_row_(index * seq_),
+        q_(q),
+        k_(k),
+        v_(v),
+        scores_(std::min(block_rows, seq_) * seq_),
+        factors_(drops() ? seq_ : 0) {}
+
+  void forward(const Matrix<float>& y, float* stats) {
+    for (int64_t first = 0; first < seq_; first += block_rows) {
+      const Block block = block_at(first);
+      const Matrix<float> p = scores(block);
+      for (int64_t row = 0; row < block.rows; ++row) {
+        const int64_t seen = visible(first + row);
+        const LogSumExp total = softmax_row(p.row(row), p.row(row), seen);
+        stats[first_row_ + first + row] = total.largest + total.log_sum;
+        if (drops()) multiply(p.row(row), factors(first + row), seen);
+      }
+      set_product(p.as_const(), v_.slice_rows(0, block.keys), y.slice_rows(first, block.rows));
+    }
+  }
+
+  /// Sets dq, and adds to dk and dv.
+  void backward(const float* stats, const Matrix<const float>& dy, const Matrix<float>& dq, const Matrix<float>& dk,
+                const Matrix<float>& dv) {
+    std::vector<float> score_grads(scores_.size());
+    for (int64_t first = 0; first < seq_; first += block_rows) {
+      const Block block = block_at(first);
+      const Matrix<const float> incoming = dy.slice_rows(first, block.rows);
+      const Matrix<float> p = scores(block);
+      const Matrix<float> ds{score_grads.data(), block.rows, block.keys, block.keys};
+      set_product(incoming, v_.slice_rows(0, block.keys).transposed(), ds);
+      for (int64_t row = 0; row < block.rows; ++row) {
+        backward_row(first + row, stats[first_row_ + first + row], p.row(row), ds.row(row));
+        std::fill(ds.row(row) + visible(first + row), ds.row(row) + block.keys, 0.F);
+      }
+      add_product(p.as_const().transposed(), incoming, dv.slice_rows(0, block.keys));
+      add_product(ds.as_const().transposed(), q_.slice_rows(first, block.rows), dk.slice_rows(0, block.keys));
+      set_product(ds.as_const(), k_.slice_rows(0, block.keys), dq.slice_rows(first, block.rows));
+    }
+  }
+
+ private:
+  bool drops() const { return spec_.dropout.probability > 0; }
+  int64_t visible(int64_t row) const { return spec_.causal ? row + 1 : seq_; }
+
+  Block block_at(int64_t first) const {
+    const int64_t rows = std::min(block_rows, seq_ - first);
+    return {.first = first, .rows = rows, .keys = visible(first + rows - 1)};
+  }
+
+  /// Scaled, and 0 where they are masked, which is what their probabilities must be.
+  Matrix<float> scores(const Block& block) {
+    const Matrix<float> s{scores_.data(), block.rows, block.keys, block.keys};
+    set_product(q_.slice_rows(block.first, block.rows), k_.slice_rows(0, block.keys).transposed(), s);
+    const float scale = spec_.scale;
+    for (int64_t row = 0; row < block.rows; ++row) {
+      float* values = s.row(row);
+      const int64_t seen = visible(block.first + row);
+      for (int64_t i = 0; i < block.keys; ++i) values[i] = i < seen ? values[i] * scale : 0;
+    }
+    return s;
+  }
+
+  const float* factors(int64_t row) {
+    dropout_factors(spec_.dropout, step_, (first_row_ + row) * seq_, visible(row), factors_.data());
+    return factors_.data();
+  }
+
+  /// Turns scores into the probabilities that forward applied, and their gradient into that of the unscaled scores.
+  void backward_row(int64_t row, float log_sum_exp, float* p, float* grad) {
+    const int64_t seen = visible(row);
+#pragma omp simd
+    for (int64_t i = 0; i < seen; ++i) p[i] = math::exp(p[i] - log_sum_exp);
+    const float* kept = drops() ? factors(row) : nullptr;
+    if (kept != nullptr) multiply(grad, kept, seen);
+    softmax_backward_row(p, grad, grad, seen, spec_.scale);
+    if (kept != nullptr) multiply(p, kept, seen);
+  }
+
+  AttentionSpec spec_;
+  In step_;
+  int64_t seq_;
+  int64_t first_row_;  ///< among the rows of all heads
+  Matrix<const float> q_;
+  Matrix<const float> k_;
+  Matrix<const float> v_;
+  std::vector<float> scores_;
+  std::vector<float> factors_;
+};
+
+}  // namespace
+
+void attention(AttentionSpec spec, In step, In q, In k, In v, Out y, Out stats) {
+  const FloatInput queries(q);
+  const FloatInput keys(k);
+  const FloatInput values(v);
+  const FloatOutput output(y);
+  const int64_t heads = q.shape[2];
+  const int64_t group = heads / k.shape[2];
+  parallel_for(q.shape[0] * heads, q.shape[1] * q.shape[1] * 4, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t batch = i / heads;
+      const int64_t head = i % heads;
+      Head(spec, step, i, head_of(queries, batch, head), head_of(keys, batch, head / group),
+           head_of(values, batch, head / group))
+          .forward(head_of(output, batch, head), stats.data<float>());
+    }
+  });
+  output.store();
+}
+
+// A whole row of probabilities is at hand, which gives softmax's backward more exactly than the rounded y would.
+void attention_backward(AttentionSpec spec, In step, In q, In k, In v, In /*y*/, In stats, In dy, Out dq, Out dk,
+                        Out dv) {
+  const FloatInput queries(q);
+  const FloatInput keys(k);
+  const FloatInput values(v);
+  const FloatInput incoming(dy);
+  const FloatOutput query_grads(dq);
+  const FloatOutput key_grads(dk);
+  const FloatOutput value_grads(dv);
+  const int64_t heads = q.shape[2];
+  const int64_t key_heads = k.shape[2];
+  const int64_t group = heads / key_heads;
+  // One thread takes all the query heads that add to one key head.
+  parallel_for(q.shape[0] * key_heads, group * q.shape[1] * q.shape[1] * 4, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t batch = i / key_heads;
+      const int64_t key_head = i % key_heads;
+      const Matrix<float> key_grad = head_of(key_grads, batch, key_head);
+      const Matrix<float> value_grad = head_of(value_grads, batch, key_head);
+      set_zero(key_grad);
+      set_zero(value_grad);
+      for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+        Head(spec, step, batch * heads + head, head_of(queries, batch, head), head_of(keys, batch, key_head),
+             head_of(values, batch, key_head))
+            .backward(stats.data<float>(), head_of(incoming, batch, head), head_of(query_grads, batch, head), key_grad,
+                      value_grad);
+      }
+    }
+  });
+  query_grads.store();
+  key_grads.store();
+  value_grads.store();
+}
+
+}  // namespace quern::cpu
