@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <quern/core/error.h>
@@ -10,7 +11,8 @@
 
 namespace quern::nn::hf {
 
-/// A bad value in a model config. The caller knows where `key` came from, and adds the file and line.
+/// A bad value in a model config. The message gives the key and the value. The caller knows where the top-level
+/// `key` came from, and adds the file and line.
 class ConfigError : public InputError {
  public:
   ConfigError(std::string key, const std::string& message) : InputError(message), key_(std::move(key)) {}
@@ -22,9 +24,9 @@ class ConfigError : public InputError {
 
 /// Absent keys take transformers' defaults, except that the key/value heads default to the head count.
 /// Unknown keys are kept for the export; a known one that asks for maths that Quern lacks is refused.
-DecoderConfig parse_config(std::string_view json);
+DecoderConfig parse_config(std::string_view text);
 
-/// Every top-level key that means something in a config of this `model_type`.
+/// Every top-level key that means something in a config of this `model_type`. A ConfigError if that is unknown.
 std::vector<std::string> config_keys(std::string_view model_type);
 
 }  // namespace quern::nn::hf

@@ -1,0 +1,1 @@
+hf_sources = files('config.cpp', 'config_reader.cpp', 'rope.cpp')
