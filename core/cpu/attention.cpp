@@ -1,6 +1,7 @@
 // Works on one head and one block of query rows at a time, so memory grows linearly with the sequence. A causal block
 // is multiplied only with the keys that its last row sees.
 #include <algorithm>
+#include <limits>
 #include <vector>
 
 #include <quern/core/cpu/floats.h>
@@ -11,7 +12,8 @@
 namespace quern::cpu {
 namespace {
 
-constexpr int64_t block_rows = 64;
+constexpr int64_t block_rows = 32;
+static_assert(block_rows % lanes == 0, "padding must stay within a block's keys");
 
 /// One head of a [batch, seq, heads, dim] tensor.
 template <class Byte>
@@ -58,7 +60,7 @@ class Head {
       const Block block = block_at(first);
       const Matrix<float> p = scores(block);
       for (int64_t row = 0; row < block.rows; ++row) {
-        const int64_t seen = visible(first + row);
+        const int64_t seen = padded(first + row);
         const LogSumExp total = softmax_row(p.row(row), p.row(row), seen);
         stats[first_row_ + first + row] = total.largest + total.log_sum;
         if (drops()) multiply(p.row(row), factors(first + row), seen);
@@ -79,7 +81,7 @@ class Head {
       set_product(incoming, v_.slice_rows(0, block.keys).transposed(), ds);
       for (int64_t row = 0; row < block.rows; ++row) {
         backward_row(first + row, stats[first_row_ + first + row], p.row(row), ds.row(row));
-        std::fill(ds.row(row) + visible(first + row), ds.row(row) + block.keys, 0.F);
+        std::fill(ds.row(row) + padded(first + row), ds.row(row) + block.keys, 0.F);
       }
       add_product(p.as_const().transposed(), incoming, dv.slice_rows(0, block.keys));
       add_product(ds.as_const().transposed(), q_.slice_rows(first, block.rows), dk.slice_rows(0, block.keys));
@@ -90,13 +92,15 @@ class Head {
  private:
   bool drops() const { return spec_.dropout.probability > 0; }
   int64_t visible(int64_t row) const { return spec_.causal ? row + 1 : seq_; }
+  /// Rows take in a few masked keys, because a loop's scalar end costs more than a whole vector.
+  int64_t padded(int64_t row) const { return std::min(round_up(visible(row), lanes), seq_); }
 
   Block block_at(int64_t first) const {
     const int64_t rows = std::min(block_rows, seq_ - first);
     return {.first = first, .rows = rows, .keys = visible(first + rows - 1)};
   }
 
-  /// Scaled, and 0 where they are masked, which is what their probabilities must be.
+  /// Scaled. Masked ones are -inf in the padding, which softmax turns to 0, and 0 beyond it.
   Matrix<float> scores(const Block& block) {
     const Matrix<float> s{scores_.data(), block.rows, block.keys, block.keys};
     set_product(q_.slice_rows(block.first, block.rows), k_.slice_rows(0, block.keys).transposed(), s);
@@ -104,19 +108,22 @@ class Head {
     for (int64_t row = 0; row < block.rows; ++row) {
       float* values = s.row(row);
       const int64_t seen = visible(block.first + row);
-      for (int64_t i = 0; i < block.keys; ++i) values[i] = i < seen ? values[i] * scale : 0;
+      const int64_t end = padded(block.first + row);
+      for (int64_t i = 0; i < end; ++i) values[i] *= scale;
+      std::fill(values + seen, values + end, -std::numeric_limits<float>::infinity());
+      std::fill(values + end, values + block.keys, 0.F);
     }
     return s;
   }
 
   const float* factors(int64_t row) {
-    dropout_factors(spec_.dropout, step_, (first_row_ + row) * seq_, visible(row), factors_.data());
+    dropout_factors(spec_.dropout, step_, (first_row_ + row) * seq_, padded(row), factors_.data());
     return factors_.data();
   }
 
   /// Turns scores into the probabilities that forward applied, and their gradient into that of the unscaled scores.
   void backward_row(int64_t row, float log_sum_exp, float* p, float* grad) {
-    const int64_t seen = visible(row);
+    const int64_t seen = padded(row);
 #pragma omp simd
     for (int64_t i = 0; i < seen; ++i) p[i] = math::exp(p[i] - log_sum_exp);
     const float* kept = drops() ? factors(row) : nullptr;

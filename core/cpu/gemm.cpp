@@ -1,6 +1,8 @@
 #define EIGEN_DONT_PARALLELIZE
 // Eigen's path for tiny products rounds differently at different addresses.
 #define EIGEN_GEMM_TO_COEFFBASED_THRESHOLD 0
+// Room for a tile's packed operands. From the heap they would be paged in anew for each product.
+#define EIGEN_STACK_ALLOCATION_LIMIT 524288
 
 // GCC takes the deliberately undefined vectors in its own AVX-512 intrinsics for mistakes, once they are inlined.
 #ifndef __clang__

@@ -20,9 +20,13 @@ cpu_backend = static_library(
     'worker.cpp',
   ),
   dependencies: [base_dep] + cpu_kernel_deps,
-  # The first two let loops with roots and comparisons vectorise. The third makes a loop's vector body and its scalar
-  # ends round alike, wherever the compiler puts the border.
-  cpp_args: ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', '-march=' + get_option('cpu_arch')],
+  cpp_args: [
+    '-march=' + get_option('cpu_arch'),
+    '-mtune=generic', # tuned for Zen, GCC 12 makes Eigen's GEMM a third slower
+    '-fno-math-errno', # these two let loops with roots and comparisons vectorise
+    '-fno-trapping-math',
+    '-ffp-contract=off', # a loop's vector body and its scalar ends round alike
+  ],
   override_options: ['optimization=3'],
   implicit_include_directories: false,
 )

@@ -20,10 +20,11 @@ void parallel_for(int64_t count, int64_t cost, const std::function<void(int64_t,
 void parallel_sum(int64_t count, int64_t cost, std::span<float> total,
                   const std::function<void(int64_t, int64_t, float*)>& body);
 
+constexpr int lanes = 16;
+
 /// Combines term(0) ... term(count - 1). The lanes are spelt out so that the compiler has no say in the order.
 template <class Term, class Combine>
 float fold(int64_t count, float identity, Term term, Combine combine) {
-  constexpr int lanes = 16;
   std::array<float, lanes> partial{};
   partial.fill(identity);
   int64_t i = 0;
@@ -33,6 +34,7 @@ float fold(int64_t count, float identity, Term term, Combine combine) {
   }
   float rest = identity;
   for (; i < count; ++i) rest = combine(rest, term(i));
+#pragma GCC unroll 4
   for (int half = lanes / 2; half > 0; half /= 2) {
     for (int lane = 0; lane < half; ++lane) partial[lane] = combine(partial[lane], partial[lane + half]);
   }
