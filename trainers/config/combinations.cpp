@@ -1,0 +1,109 @@
+// The one table of keys that cannot go together.
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include <quern/trainers/config/config.h>
+#include <quern/trainers/config/keys.h>
+#include <quern/trainers/data/files.h>
+
+namespace quern::trainers {
+namespace {
+
+struct Refusal {
+  bool applies;
+  std::vector<std::string> keys;
+  std::string reason;
+};
+
+std::vector<Refusal> refusals(const Config& config, const Job& job) {
+  const DataConfig& data = config.data;
+  const TrainingConfig& training = config.training;
+  const SchedulerConfig& scheduler = config.lr_scheduler;
+  const nn::DecoderConfig& decoder = config.model.decoder;
+
+  const int64_t lengths = std::ranges::count(
+      std::vector{training.steps.has_value(), training.epochs.has_value(), training.tokens.has_value()}, true);
+  const auto steps = job.steps ? job.steps : training.steps;
+  const std::string length = training.epochs   ? "training.epochs"
+                             : training.tokens ? "training.tokens"
+                                               : "training.steps";
+  const bool wsd = scheduler.type == Schedule::Type::wsd;
+  const bool untokenized = !data.tokenizer && has_files(data, FileKind::text);
+  const int64_t ranks = job.world_size.value_or(0);
+
+  return {
+      {config.model.from_pretrained && config.model.config,
+       {"model.from_pretrained", "model.config"},
+       "a pretrained folder has its own config.json, so give only one"},
+      {decoder.max_positions > 0 && decoder.rope.frequencies.empty() && data.seq_len > decoder.max_positions,
+       {"data.seq_len", "model.n_positions"},
+       fmt::format("the model has learned only {} positions, so a sample cannot be longer", decoder.max_positions)},
+      {data.train.empty(), {"data.train"}, "give at least one file"},
+      {!data.validation.empty() && data.validation_fraction > 0,
+       {"data.validation", "data.validation_fraction"},
+       "validate on files of their own or on the tail of the training data, not on both"},
+      {untokenized && config.model.from_pretrained,
+       {"model.from_pretrained", "data.train", "data.validation", "data.tokenizer"},
+       "a pretrained model has its own tokenizer, which Quern cannot apply to text; give its tokens as .bin files, or "
+       "set data.tokenizer: bytes if the model reads bytes"},
+      {untokenized,
+       {"data.train", "data.validation", "data.tokenizer"},
+       "text is read as bytes and would be mixed with the tokens of .bin files; give one kind, or set data.tokenizer: "
+       "bytes if those tokens are bytes too"},
+      {config.run.sample_tokens > 0 && !data.tokenizer,
+       {"run.sample_tokens", "data.tokenizer"},
+       "a sample can only be printed where the tokens are bytes; set run.sample_tokens: 0"},
+      {lengths != 1, {"training.steps", "training.epochs", "training.tokens"}, "give exactly one of the three"},
+      {wsd && !scheduler.decay_steps,
+       {"lr_scheduler.type", "lr_scheduler.decay_steps"},
+       "wsd needs to know for how many steps it decays"},
+      {!wsd && scheduler.decay_steps,
+       {"lr_scheduler.type", "lr_scheduler.decay_steps"},
+       "only wsd has decay_steps; remove the key or set it to null"},
+      {scheduler.type != Schedule::Type::constant && scheduler.min_lr > config.optimizer.lr,
+       {"lr_scheduler.min_lr", "optimizer.lr"},
+       "the rate cannot decay to more than its peak"},
+      {steps && scheduler.warmup_steps > *steps,
+       {"lr_scheduler.warmup_steps", length},
+       fmt::format("the warm-up is longer than the run's {} steps", steps.value_or(0))},
+      {steps && scheduler.warmup_steps + scheduler.decay_steps.value_or(0) > *steps,
+       {"lr_scheduler.warmup_steps", "lr_scheduler.decay_steps", length},
+       fmt::format("the warm-up and the decay do not fit into the run's {} steps", steps.value_or(0))},
+      {ranks > 0 && training.global_batch_size % ranks != 0,
+       {"training.global_batch_size"},
+       fmt::format("it must be a multiple of the number of ranks, which is {}", ranks)},
+      {ranks % config.parallelism.dp_replicate != 0,
+       {"parallelism.dp_replicate"},
+       fmt::format("it must divide the number of ranks, which is {}", ranks)},
+  };
+}
+
+[[noreturn]] void refuse(const Config& config, const std::vector<Key>& keys, const Refusal& refusal) {
+  std::vector<std::string> parts;
+  for (const std::string& path : refusal.keys) {
+    const auto key = std::ranges::find(keys, path, &Key::path);
+    const auto origin = config.origins.find(path);
+    parts.push_back(path + (key == keys.end() ? "" : " is " + key->write().value_or("unset")) +
+                    (origin == config.origins.end() ? "" : " (" + origin->second + ")"));
+  }
+  reject("{}: {}", fmt::join(parts, ", "), refusal.reason);
+}
+
+}  // namespace
+
+void check_combinations(const Config& config, const Job& job) {
+  Config copy = config;
+  const std::vector<Key> keys = keys_of(copy);
+  std::vector<Refusal> table = refusals(config, job);
+  for (const Key& key : keys) {
+    table.push_back({config.origins.contains(key.path) && !key.applies_to(config),
+                     {key.path, "optimizer.type"},
+                     "that optimizer has no such key; remove it or set it to null"});
+  }
+  for (const Refusal& refusal : table) {
+    if (refusal.applies) refuse(config, keys, refusal);
+  }
+}
+
+}  // namespace quern::trainers

@@ -1,0 +1,109 @@
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include <quern/nn/hf/config.h>
+#include <quern/trainers/config/given.h>
+#include <quern/trainers/config/keys.h>
+#include <quern/trainers/config/suggest.h>
+#include <quern/trainers/config/yaml.h>
+
+namespace quern::trainers {
+namespace {
+
+constexpr size_t max_keys = 1000;
+
+bool is_declared(const std::string& path) { return std::ranges::count(declared_paths(), path) > 0; }
+
+bool is_run_length(const Value& value) {
+  constexpr std::array lengths{"training.steps", "training.epochs", "training.tokens"};
+  return std::ranges::count(lengths, value.name) > 0 && !value.is_null();
+}
+
+/// Anything under `model` but one of our own keys or sections that has strayed there.
+bool is_hugging_face(const std::string& path) {
+  const auto strayed = [&](const std::string& own) { return path == "model." + name_of(own); };
+  return path.starts_with("model.") && std::ranges::none_of(declared_paths(), strayed);
+}
+
+[[noreturn]] void reject_unknown(const Value& value) {
+  std::vector<std::string> known = declared_paths();
+  if (!value.name.starts_with("model.")) {
+    for (const char* type : {"llama", "gpt2"}) {
+      for (const std::string& key : nn::hf::config_keys(type)) known.push_back("model." + key);
+    }
+  }
+  reject_unknown_key(value.origin, value.name, known);
+}
+
+/// Appends the values under `value`, whose name is its full path.
+void flatten(Value value, std::vector<Value>& flat) {
+  const bool section = value.name.empty() || (is_declared(value.name) && section_of(value.name).empty());
+  if (!section) {
+    if (!is_declared(value.name) && !is_hugging_face(value.name)) reject_unknown(value);
+    if (flat.size() == max_keys) reject("{}: a config cannot have more than {} keys", value.origin, max_keys);
+    flat.push_back(std::move(value));
+    return;
+  }
+  if (value.kind != Value::Kind::map && !value.is_null()) {
+    reject("{}: {} is {}, but must hold lines of `key: value`", value.origin,
+           value.name.empty() ? "the config" : value.name, value);
+  }
+  for (Value& item : value.items) {
+    if (!value.name.empty()) item.name = value.name + "." + item.name;
+    flatten(std::move(item), flat);
+  }
+}
+
+Value parse_override(const std::string& text) {
+  const std::string source = fmt::format("override `{}`", text);
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) reject("{} must have the form section.key=value", source);
+  Value value = parse_yaml(text.substr(equals + 1), source);
+  value.name = text.substr(0, equals);
+  value.origin = source;
+  return value;
+}
+
+/// Lays one file or override over the values so far.
+void overlay(Value source, std::vector<Value>& values) {
+  std::vector<Value> later;
+  flatten(std::move(source), later);
+  std::map<std::string, std::string> origins;
+  for (const Value& value : later) {
+    // A map cannot hold a key twice, but `run: {seed: 1}` and `run.seed: 2` are different keys to YAML.
+    if (const auto [first, fresh] = origins.emplace(value.name, value.origin); !fresh) {
+      reject("{}: {} is given twice, first at {}; keep one", value.origin, value.name, first->second);
+    }
+    std::erase_if(values, [&](const Value& earlier) {
+      return earlier.name == value.name || (is_run_length(earlier) && is_run_length(value));
+    });
+  }
+  values.insert(values.end(), later.begin(), later.end());
+}
+
+}  // namespace
+
+const std::vector<std::string>& declared_paths() {
+  static const std::vector<std::string> paths = [] {
+    Config config;
+    std::vector<std::string> all;
+    for (const Key& key : keys_of(config)) {
+      if (std::ranges::count(all, section_of(key.path)) == 0) all.push_back(section_of(key.path));
+      all.push_back(key.path);
+    }
+    return all;
+  }();
+  return paths;
+}
+
+GivenValues gather_values(const std::vector<std::filesystem::path>& files, const std::vector<std::string>& overrides) {
+  std::vector<Value> values;
+  for (const auto& file : files) overlay(parse_yaml_file(file), values);
+  for (const std::string& text : overrides) overlay(parse_override(text), values);
+  GivenValues given;
+  for (Value& value : values) (is_declared(value.name) ? given.declared : given.model).push_back(std::move(value));
+  return given;
+}
+
+}  // namespace quern::trainers

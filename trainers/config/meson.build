@@ -1,0 +1,11 @@
+config_sources = files(
+  'combinations.cpp',
+  'describe.cpp',
+  'given.cpp',
+  'keys.cpp',
+  'load.cpp',
+  'model.cpp',
+  'suggest.cpp',
+  'value.cpp',
+  'yaml.cpp',
+)

@@ -1,0 +1,122 @@
+#include <algorithm>
+
+#include <quern/nn/hf/config_reader.h>
+#include <quern/trainers/config/given.h>
+#include <quern/trainers/config/model.h>
+#include <quern/trainers/config/suggest.h>
+#include <quern/trainers/config/yaml.h>
+
+namespace quern::trainers {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view prefix = "model.";
+
+json to_json(const Value& value) {
+  if (value.is_null()) return nullptr;
+  if (const auto flag = value.as_bool()) return *flag;
+  if (const auto integer = value.as_integer()) return *integer;
+  if (const auto real = value.as_real()) return *real;
+  if (value.is_scalar()) return value.text;
+  json collection = value.kind == Value::Kind::list ? json::array() : json::object();
+  for (const Value& item : value.items) {
+    (collection.is_array() ? collection.emplace_back() : collection[item.name]) = to_json(item);
+  }
+  return collection;
+}
+
+std::string dump(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); }
+
+/// The config.json that the run starts from, if any.
+struct BaseFile {
+  std::string path;
+  std::string text;
+  json object = json::object();
+
+  std::string origin_of(const std::string& key) const {
+    const size_t at = text.find(quote(key));
+    return at == std::string::npos ? path : fmt::format("{}:{}", path, line_at(text, at));
+  }
+};
+
+BaseFile read_base(const Config& config) {
+  const auto& folder = config.model.from_pretrained;
+  const auto path = folder ? *folder / "config.json" : config.model.config;
+  if (!path) return {};
+  try {
+    if (std::error_code error; folder && !is_directory(*folder, error)) {
+      reject("{} is not a folder; download the model first, and give its path", folder->string());
+    }
+    BaseFile base{*path, read_config_file(*path)};
+    base.object = nn::hf::parse_object(base.text, base.path);
+    return base;
+  } catch (const InputError& error) {
+    reject("{}: {}", config.cite(folder ? "model.from_pretrained" : "model.config"), error.what());
+  }
+}
+
+/// "rope_scaling" for model.rope_scaling, and for model.rope_scaling.factor.
+std::string top_key(const Value& value) {
+  return value.name.substr(prefix.size(), value.name.find('.', prefix.size()) - prefix.size());
+}
+
+void set_key(const Value& value, json& object) {
+  const std::string key = top_key(value);
+  const std::string inner = value.name.substr(prefix.size() + key.size());
+  if (!inner.empty() && !object[key].is_object()) object[key] = json::object();
+  (inner.empty() ? object[key] : object[key][inner.substr(1)]) = to_json(value);
+}
+
+[[noreturn]] void reject_missing_model(const std::vector<Value>& values, const std::string& sources) {
+  const std::vector<std::string> ways{"model", "model.from_pretrained", "model.config", "model.model_type"};
+  for (const Value& value : values) {
+    if (nearest_key(value.name, ways)) reject_unknown_key(value.origin, value.name, ways);
+  }
+  reject("{}: there is no model; give model.from_pretrained, model.config or model.model_type", sources);
+}
+
+void check_names(const std::vector<Value>& values, const json& model_type) {
+  if (!model_type.is_string()) return;  // parse_config refuses it
+  std::vector<std::string> known = declared_paths();
+  for (const std::string& key : nn::hf::config_keys(model_type.get<std::string>())) known.push_back("model." + key);
+  for (const Value& value : values) {
+    const std::string path = "model." + top_key(value);
+    if (std::ranges::count(known, path) == 0) reject_unknown_key(value.origin, path, known);
+  }
+}
+
+/// Bytes have no special tokens, and transformers' default ids would be ordinary bytes or lie past the vocabulary.
+void default_to_bytes(json& object) {
+  if (object["vocab_size"].is_null()) object["vocab_size"] = 256;
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) object.emplace(key, nullptr);
+}
+
+}  // namespace
+
+void resolve_model(const std::vector<Value>& values, const std::string& sources, Config& config) {
+  const BaseFile base = read_base(config);
+  json object = base.object;
+  for (const Value& value : values) {
+    set_key(value, object);
+    config.model.inline_keys[top_key(value)] = dump(object[top_key(value)]);
+    config.origins["model." + top_key(value)] = value.origin;
+  }
+  if (base.path.empty() && !object.contains("model_type")) reject_missing_model(values, sources);
+  if (config.data.tokenizer == Tokenizer::bytes) default_to_bytes(object);
+
+  try {
+    if (config.model.from_pretrained && !object.value("quantization_config", json()).is_null()) {
+      throw nn::hf::ConfigError("quantization_config", "quantization_config is set: Quern loads no quantized weights");
+    }
+    check_names(values, object.value("model_type", json()));
+    config.model.decoder = nn::hf::parse_config(dump(object));
+  } catch (const nn::hf::ConfigError& error) {
+    const auto given = config.origins.find("model." + error.key());
+    if (given != config.origins.end()) reject("{}: model.{}", given->second, error.what());
+    if (base.path.empty()) reject("{}: by default, model.{}", sources, error.what());
+    reject("{}: {}", base.origin_of(error.key()), error.what());
+  }
+}
+
+}  // namespace quern::trainers

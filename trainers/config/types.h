@@ -1,0 +1,141 @@
+// The types that a key can have. Each says what it `expects`, can `read` a value, giving nothing for a bad one, and
+// can `write` YAML that reads back the same.
+#pragma once
+
+#include <cstdlib>
+#include <filesystem>
+#include <limits>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include <quern/trainers/config/value.h>
+
+namespace quern::trainers::types {
+
+struct Flag {
+  using Type = bool;
+
+  static std::string expects() { return "true or false"; }
+  static std::optional<bool> read(const Value& value) { return value.as_bool(); }
+  static std::string write(bool flag) { return fmt::to_string(flag); }
+};
+
+struct Count {
+  using Type = int64_t;
+  int64_t min = 1;
+  int64_t max = 1'000'000'000;
+
+  std::string expects() const { return fmt::format("a whole number from {} to {:.3g}", min, static_cast<double>(max)); }
+  std::optional<int64_t> read(const Value& value) const {
+    const auto count = value.as_integer();
+    return count && *count >= min && *count <= max ? count : std::nullopt;
+  }
+  static std::string write(int64_t count) { return fmt::to_string(count); }
+};
+
+/// Never negative. The bounds also hold after rounding to the float that the kernels get.
+struct Real {
+  using Type = double;
+  bool positive = false;
+  bool below_one = false;
+
+  std::string expects() const {
+    return fmt::format("a number {}{}", positive ? "above 0" : "of at least 0", below_one ? " and below 1" : "");
+  }
+  std::optional<double> read(const Value& value) const {
+    const auto real = value.as_real();
+    if (!real || *real < 0 || *real > std::numeric_limits<float>::max()) return std::nullopt;
+    const auto rounded = static_cast<float>(*real);
+    return (positive && rounded == 0) || (below_one && rounded >= 1) ? std::nullopt : real;
+  }
+  static std::string write(double real) { return fmt::to_string(real); }
+};
+
+struct Text {
+  using Type = std::string;
+  std::string what;
+
+  std::string expects() const { return what; }
+  static std::optional<std::string> read(const Value& value) {
+    return value.text.empty() ? std::nullopt : std::optional(value.text);
+  }
+  static std::string write(const std::string& text) { return quote(text); }
+};
+
+struct Path : Text {
+  using Type = std::filesystem::path;
+
+  static std::optional<Type> read(const Value& value) {
+    const char* home = std::getenv("HOME");
+    if (value.text.starts_with("~/") && home != nullptr) return home + value.text.substr(1);
+    return Text::read(value);
+  }
+};
+
+template <class T>
+struct Choice {
+  using Type = T;
+  std::vector<std::pair<std::string, T>> options;
+
+  Choice(std::initializer_list<std::pair<std::string, T>> list) : options(list) {}
+
+  std::string expects() const {
+    std::string names = options.front().first;
+    for (size_t i = 1; i < options.size(); ++i) names += (i + 1 < options.size() ? ", " : " or ") + options[i].first;
+    return names;
+  }
+  std::optional<T> read(const Value& value) const {
+    for (const auto& [name, option] : options) {
+      if (name == value.text) return std::make_optional(option);
+    }
+    return std::nullopt;
+  }
+  std::string write(const T& chosen) const {
+    for (const auto& [name, option] : options) {
+      if (option == chosen) return name;
+    }
+    fail("a config holds a value that is not {}", expects());
+  }
+};
+
+/// A count, or `all` for no limit.
+struct Limit {
+  using Type = std::optional<int64_t>;
+
+  static std::string expects() { return "all, or " + Count{}.expects(); }
+  static std::optional<Type> read(const Value& value) {
+    const Type count = Count{}.read(value);
+    return count || value.text == "all" ? std::make_optional(count) : std::nullopt;
+  }
+  static std::string write(const Type& limit) { return limit ? Count::write(*limit) : "all"; }
+};
+
+/// A lone item counts as a list of one.
+template <class Item>
+struct List {
+  using Type = std::vector<typename Item::Type>;
+  Item item;
+  size_t size = 0;  ///< 0 for any
+
+  std::string expects() const {
+    return size == 0 ? item.expects() + ", or a list of them"
+                     : fmt::format("a list of {}, each {}", size, item.expects());
+  }
+  std::optional<Type> read(const Value& value) const {
+    Type list;
+    for (const Value& each : value.kind == Value::Kind::list ? value.items : std::vector{value}) {
+      const auto element = item.read(each);
+      if (!element) return std::nullopt;
+      list.push_back(*element);
+    }
+    return size == 0 || list.size() == size ? std::optional(list) : std::nullopt;
+  }
+  std::string write(const Type& list) const {
+    std::vector<std::string> items;
+    for (const auto& element : list) items.push_back(item.write(element));
+    return fmt::format("[{}]", fmt::join(items, ", "));
+  }
+};
+
+}  // namespace quern::trainers::types
