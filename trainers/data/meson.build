@@ -1,0 +1,1 @@
+data_sources = files('dataset.cpp', 'files.cpp', 'permutation.cpp', 'samples.cpp', 'token_stream.cpp')
