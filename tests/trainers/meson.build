@@ -1,0 +1,12 @@
+trainers_tests = executable(
+  'trainers_tests',
+  files(
+    'config_test.cpp',
+    'data_test.cpp',
+    'metrics_test.cpp',
+    'model_config_test.cpp',
+  ),
+  dependencies: [trainers_dep, support_dep, json_dep],
+  kwargs: executable_options,
+)
+test('trainers', trainers_tests, suite: 'trainers', workdir: meson.project_source_root(), timeout: 600)

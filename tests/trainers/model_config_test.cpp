@@ -1,0 +1,94 @@
+#include "scratch.h"
+
+namespace quern::trainers {
+namespace {
+
+using ::testing::HasSubstr;
+
+class ModelConfigTest : public InScratchFolder {
+ protected:
+  static inline const std::string no_model = base_yaml.substr(base_yaml.find("data:"));
+
+  static void write_gpt2(const std::string& more = "") {
+    write("gpt2/config.json", R"({
+  "model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_positions": 16,
+  "n_head": 4,
+  "vocab_size": 300, "eos_token_id": 299, "unheard_of": 1)" +
+                                  more + "}");
+  }
+};
+
+TEST_F(ModelConfigTest, InlineKeysOverrideTheConfigJson) {
+  write_gpt2();
+  const auto decoder =
+      load({"model.config=gpt2/config.json", "model.n_layer='3'", "model.attn_pdrop=25e-2"}, no_model).model.decoder;
+  EXPECT_EQ(decoder.family, nn::Family::gpt2);
+  EXPECT_EQ(decoder.width, 32);
+  EXPECT_EQ(decoder.layers, 3);
+  EXPECT_EQ(decoder.attention_dropout, 0.25F);
+  EXPECT_EQ(decoder.vocab_size, 300);
+  EXPECT_THAT(decoder.json, HasSubstr(R"("eos_token_id": 299)"));
+}
+
+TEST_F(ModelConfigTest, AnOverrideReachesIntoAMapping) {
+  const Config config = load({"model.rope_scaling={rope_type: linear, factor: 2}", "model.rope_scaling.factor=4"});
+  EXPECT_EQ(config.model.decoder.rope.frequencies.at(0), 0.25F);
+}
+
+TEST_F(ModelConfigTest, BytesGiveTheVocabularyAndNoSpecialTokens) {
+  const Config text = load();
+  EXPECT_EQ(text.data.tokenizer, Tokenizer::bytes);
+  EXPECT_EQ(text.model.decoder.vocab_size, 256);
+  EXPECT_THAT(text.model.decoder.json, HasSubstr(R"("bos_token_id": null)"));
+  EXPECT_EQ(load({"data.train=a.bin", "data.tokenizer=bytes"}).model.decoder.vocab_size, 256);
+
+  write("shards/0.bin", "ab");
+  const Config tokens = load({"data.train=shards/*"});
+  EXPECT_EQ(tokens.data.tokenizer, std::nullopt);
+  EXPECT_EQ(tokens.model.decoder.vocab_size, 32000);
+}
+
+TEST_F(ModelConfigTest, UnknownKeysGetTheNearestName) {
+  EXPECT_THAT(loading({"model.hiden_size=8"}), refused_with("model.hiden_size", "mean model.hidden_size?"));
+  EXPECT_THAT(loading({"model.n_embd=8"}), refused_with("model.n_embd is not a key", "hidden_size"));
+  EXPECT_THAT(loading({"model.from_pretrianed=x"}, no_model), refused_with("mean model.from_pretrained?"));
+  EXPECT_THAT(loading({"model.hidden_size=8"}, no_model), refused_with("there is no model"));
+}
+
+TEST_F(ModelConfigTest, ABadValueGetsItsFileAndLine) {
+  EXPECT_THAT(loading({}, no_model + "model:\n  model_type: llama\n  hidden_size: 1e-4x\n"),
+              refused_with("run.yaml:11: model.hidden_size", "1e-4x"));
+  EXPECT_THAT(loading({"model.model_type=bert"}), refused_with("override", "bert", "llama"));
+  write_gpt2();
+  EXPECT_THAT(loading({"model.config=gpt2/config.json", "model.n_embd=30"}, no_model),
+              refused_with("gpt2/config.json:3: n_head"));
+  write_gpt2(",");
+  EXPECT_THAT(loading({"model.config=gpt2/config.json"}, no_model), refused_with("gpt2/config.json", "line 4"));
+}
+
+TEST_F(ModelConfigTest, OnlyLearnedPositionsLimitTheSample) {
+  EXPECT_NO_THROW(load({"model.max_position_embeddings=2"}));
+  EXPECT_NO_THROW(load({"model.model_type=gpt2", "model.n_positions=4"}));
+  EXPECT_THAT(loading({"model.model_type=gpt2", "model.n_positions=3"}),
+              refused_with("data.seq_len is 4 (run.yaml:5)", "model.n_positions", "3 positions"));
+}
+
+TEST_F(ModelConfigTest, APretrainedModelReadsTextAsBytesOnlyWhenTold) {
+  write_gpt2();
+  EXPECT_THAT(loading({"model.from_pretrained=gpt2"}, no_model),
+              refused_with("own tokenizer", "data.tokenizer: bytes"));
+  EXPECT_NO_THROW(load({"model.from_pretrained=gpt2", "data.tokenizer=bytes"}, no_model));
+  EXPECT_NO_THROW(load({"model.from_pretrained=gpt2", "data.train=a.bin"}, no_model));
+  EXPECT_THAT(loading({"model.from_pretrained=org/name", "data.train=a.bin"}, no_model),
+              refused_with("org/name is not a folder"));
+}
+
+TEST_F(ModelConfigTest, QuantizationMattersOnlyForPretrainedWeights) {
+  write_gpt2(R"(, "quantization_config": {"bits": 4})");
+  EXPECT_NO_THROW(load({"model.config=gpt2/config.json"}, no_model));
+  EXPECT_THAT(loading({"model.from_pretrained=gpt2", "data.train=a.bin"}, no_model),
+              refused_with("gpt2/config.json:4: quantization_config"));
+}
+
+}  // namespace
+}  // namespace quern::trainers

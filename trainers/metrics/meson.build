@@ -1,0 +1,1 @@
+metrics_sources = files('metrics.cpp', 'progress.cpp')
