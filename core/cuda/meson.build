@@ -1,8 +1,57 @@
-cuda_dep = dependency('cuda', modules: ['cudart', 'cublasLt'], include_type: 'system')
-cuda_backend = static_library(
-  'quern-cuda',
-  files('backend.cpp', 'stall.cu'),
+# Nothing here may link libcuda, or the binary would not start on a machine with no driver.
+cuda_dep = dependency('cuda', modules: ['cudart'], include_type: 'system')
+cuda_libraries_dep = dependency('cuda', modules: ['cudart', 'cublasLt', 'nvrtc'], include_type: 'system')
+# cuDNN is installed either with the system's libraries or inside the toolkit.
+cuda_root = import('fs').parent(import('fs').parent(find_program('nvcc', '/usr/local/cuda/bin/nvcc').full_path()))
+cudnn_dep = cpp.find_library('cudnn', dirs: cuda_root / 'lib64')
+
+# fmt 9 turns constexpr off under nvcc, and then fails to compile as C++20.
+nvcc_args = ['--expt-relaxed-constexpr', '-DFMT_USE_CONSTEXPR=1']
+if get_option('werror')
+  nvcc_args += '-Werror=all-warnings'
+endif
+foreach arch : get_option('gpu_archs')
+  nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
+endforeach
+
+# The frontend's headers compile in half the time this way, and none of their code is hot.
+cudnn_frontend_args = ['-DCUDNN_FRONTEND_SKIP_JSON_LIB']
+if get_option('cudnn_frontend') != ''
+  cudnn_frontend_args += '-isystem' + get_option('cudnn_frontend')
+endif
+cuda_attention = static_library(
+  'quern-cuda-attention',
+  'attention.cpp',
+  cpp_args: cudnn_frontend_args,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
+  override_options: ['optimization=1'],
 )
-cuda_backend_dep = declare_dependency(link_whole: cuda_backend, dependencies: cuda_dep)
+
+cuda_backend = static_library(
+  'quern-cuda',
+  files(
+    'backend.cpp',
+    'elementwise.cu',
+    'gemm.cpp',
+    'index.cu',
+    'matmul.cpp',
+    'norm.cu',
+    'optimizer.cu',
+    'random.cu',
+    'reduce.cu',
+    'rope.cu',
+    'softmax.cu',
+    'stall.cu',
+    'swiglu.cu',
+    'unary.cu',
+  ),
+  cuda_args: nvcc_args,
+  dependencies: [base_dep, cuda_dep],
+  implicit_include_directories: false,
+  override_options: ['cuda_std=c++20'],
+)
+cuda_backend_dep = declare_dependency(
+  link_whole: [cuda_backend, cuda_attention],
+  dependencies: [cuda_libraries_dep, cudnn_dep],
+)

@@ -1,0 +1,214 @@
+// cuBLASLt is column-major, so it is asked for the transpose: y' = b' a'. Its heuristic's first choice is often not
+// the fastest, so a large problem's candidates are timed once.
+#include <algorithm>
+#include <array>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include <cublasLt.h>
+
+#include <quern/core/cuda/gemm.h>
+#include <quern/core/cuda/handles.h>
+#include <quern/core/device.h>
+
+namespace quern::cuda {
+namespace {
+
+using Algorithms = std::vector<cublasLtMatmulAlgo_t>;
+
+void check_blas(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("matmul: cuBLASLt failed: {}", cublasLtGetStatusString(status));
+}
+
+/// Never destroyed, because CUDA may shut down before static objects do.
+cublasLtHandle_t handle() {
+  static const auto instance = [] {
+    cublasLtHandle_t made = nullptr;
+    check_blas(cublasLtCreate(&made));
+    return made;
+  }();
+  return instance;
+}
+
+template <class Setter, class Descriptor, class Attribute, class Value>
+void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value) {
+  check_blas(setter(&descriptor, attribute, &value, sizeof(value)));
+}
+
+/// An operand as cuBLASLt sees it.
+struct Matrix {
+  DType dtype;
+  bool transposed;
+  int64_t batch;
+  int64_t rows;
+  int64_t columns;
+  int64_t leading;
+  int64_t batch_stride;
+  uint32_t alignment;
+
+  explicit Matrix(const In& x)
+      : dtype(x.dtype),
+        transposed(!leading_dimension(x, 2)),
+        batch(x.shape[0]),
+        rows(x.shape[transposed ? 1 : 2]),
+        columns(x.shape[transposed ? 2 : 1]),
+        leading(leading_dimension(x, transposed ? 1 : 2).value()),
+        batch_stride(batch > 1 ? x.strides[0] : 0) {
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(x.bytes) | (leading | batch_stride) * size_of(dtype);
+    // Wider alignments count as one, so that slices of a flat buffer share their choice of algorithm.
+    alignment = std::min<uintptr_t>(bits & -bits, 16);
+  }
+
+  auto operator<=>(const Matrix&) const = default;
+
+  cublasOperation_t operation() const { return transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
+  int64_t span_bytes() const { return ((batch - 1) * batch_stride + columns * leading) * size_of(dtype); }
+
+  void describe(cublasLtMatrixLayoutOpaque_t& layout) const {
+    check_blas(
+        cublasLtMatrixLayoutInit(&layout, dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, rows, columns, leading));
+    set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+    set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch_stride);
+  }
+};
+
+class Call {
+ public:
+  /// All that the choice of algorithm depends on: the matrices, a bias, an addend, and determinism.
+  using Key = std::tuple<std::array<Matrix, 4>, bool, bool, bool>;
+
+  Call(const Gemm& gemm, std::byte* workspace)
+      : gemm_(gemm),
+        workspace_(workspace),
+        matrices_{Matrix(gemm.b), Matrix(gemm.a), Matrix(gemm.addend ? gemm.addend : as_input(gemm.y)),
+                  Matrix(as_input(gemm.y))} {
+    for (size_t i = 0; i < matrices_.size(); ++i) matrices_[i].describe(layouts_[i]);
+    check_blas(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSA, matrices_[0].operation());
+    set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSB, matrices_[1].operation());
+    if (gemm.bias) {
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias.bytes);
+    }
+  }
+
+  Key key() const {
+    return {matrices_, static_cast<bool>(gemm_.bias), static_cast<bool>(gemm_.addend), settings().deterministic};
+  }
+
+  /// The heuristic's best, in its order.
+  Algorithms suggest(int count) {
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    check_blas(cublasLtMatmulPreferenceInit(&preference));
+    const auto prefer = [&](auto attribute, auto value) {
+      set(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, Gemm::workspace_bytes);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, matrices_[0].alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, matrices_[1].alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, matrices_[2].alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, matrices_[3].alignment);
+    // The other ways to finish a split sum round its parts to y's dtype, or add them into y itself.
+    if (settings().deterministic || gemm_.y.dtype != DType::f32) {
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    }
+
+    std::vector<cublasLtMatmulHeuristicResult_t> results(count);
+    auto& [a, b, c, d] = layouts_;
+    int found = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle(), &operation_, &a, &b, &c, &d, &preference,
+                                                                 count, results.data(), &found);
+    require(status == CUBLAS_STATUS_SUCCESS && found > 0, "matmul: cuBLASLt has no kernel for {} {} by {} into {} ({})",
+            gemm_.a.dtype, gemm_.a.shape, gemm_.b.shape, gemm_.y.dtype, cublasLtGetStatusString(status));
+    Algorithms algorithms;
+    for (int i = 0; i < found; ++i) algorithms.push_back(results[i].algo);
+    return algorithms;
+  }
+
+  cublasStatus_t launch(const cublasLtMatmulAlgo_t& algorithm, std::byte* output) {
+    const float alpha = 1;
+    const float beta = gemm_.addend ? 1 : 0;
+    auto& [a, b, c, d] = layouts_;
+    return cublasLtMatmul(handle(), &operation_, &alpha, gemm_.b.bytes, &a, gemm_.a.bytes, &b, &beta,
+                          gemm_.addend ? gemm_.addend.bytes : output, &c, output, &d, &algorithm, workspace_,
+                          Gemm::workspace_bytes, stream());
+  }
+
+  /// Where trials may write: y itself, unless they would add to it.
+  std::byte* trial_output() const {
+    return gemm_.addend.bytes == gemm_.y.bytes ? scratch_bytes(matrices_[3].span_bytes()) : gemm_.y.bytes;
+  }
+
+ private:
+  const Gemm& gemm_;
+  std::byte* workspace_;
+  std::array<Matrix, 4> matrices_;  ///< cuBLASLt's A, B, C and D
+  std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts_{};
+  cublasLtMatmulDescOpaque_t operation_{};
+};
+
+/// The milliseconds that `work` takes on the stream. The host waits for it.
+template <class F>
+float measure(F work) {
+  const auto record = [] {
+    Event event = make_event(cudaEventDefault);
+    check(cudaEventRecord(event.get(), stream()));
+    return event;
+  };
+  const auto start = record();
+  work();
+  const auto stop = record();
+  check(cudaEventSynchronize(stop.get()));
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()));
+  return milliseconds;
+}
+
+cublasLtMatmulAlgo_t fastest(Call& call, Algorithms algorithms) {
+  // A model needs about a third of this. It bounds what shapes that never stop changing can cost.
+  static float budget_ms = 3000;
+  constexpr float trial_ms = 1;
+  constexpr int rounds = 2;
+  if (budget_ms <= 0) return algorithms.front();
+
+  // The first launch loads a kernel, and shows whether it takes these operands at all.
+  std::byte* output = call.trial_output();
+  const cublasLtMatmulAlgo_t first = algorithms.front();
+  std::erase_if(algorithms,
+                [&](const auto& algorithm) { return call.launch(algorithm, output) != CUBLAS_STATUS_SUCCESS; });
+  if (algorithms.empty()) return first;
+
+  const auto trial = [&](const cublasLtMatmulAlgo_t& algorithm, int repeats) {
+    const float elapsed = measure([&] {
+      for (int i = 0; i < repeats; ++i) check_blas(call.launch(algorithm, output));
+    });
+    budget_ms -= elapsed;
+    return elapsed;
+  };
+  const int repeats = static_cast<int>(std::clamp(trial_ms / trial(algorithms.front(), 1), 1.0F, 20.0F));
+  // Going there and back cancels the drift of the clock as the GPU warms.
+  std::vector<float> times(algorithms.size());
+  for (int round = 0; round < rounds; ++round) {
+    for (size_t step = 0; step < times.size(); ++step) {
+      const size_t i = round % 2 == 0 ? step : times.size() - 1 - step;
+      times[i] += trial(algorithms[i], repeats);
+    }
+  }
+  return algorithms[std::ranges::min_element(times) - times.begin()];
+}
+
+}  // namespace
+
+void Gemm::run(std::byte* workspace) const {
+  constexpr int candidates = 8;
+  static std::map<Call::Key, Algorithms> known;
+
+  Call call(*this, workspace);
+  Algorithms& algorithms = known[call.key()];
+  if (algorithms.empty()) algorithms = call.suggest(is_large() && !settings().deterministic ? candidates : 1);
+  if (algorithms.size() > 1 && !stream_is_capturing()) algorithms = {fastest(call, algorithms)};
+  check_blas(call.launch(algorithms.front(), y.bytes));
+}
+
+}  // namespace quern::cuda
