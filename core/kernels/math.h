@@ -37,4 +37,17 @@ QUERN_PORTABLE float sigmoid(float x) {
 #endif
 }
 
+/// The standard normal distribution function.
+QUERN_PORTABLE float normal_cdf(float x) {
+#ifdef __CUDA_ARCH__
+  return 0.5F * (1 + erff(x * 0.70710678F));
+#else
+  // Abramowitz and Stegun's 7.1.26, which vectorises where erff does not. The absolute error is under 4e-7.
+  const float t = 1 / (1 + 0.3275911F * 0.70710678F * fabsf(x));
+  const float series = 0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)));
+  const float tail = 0.5F * t * series * exp(-0.5F * x * x);
+  return x < 0 ? tail : 1 - tail;
+#endif
+}
+
 }  // namespace quern::math

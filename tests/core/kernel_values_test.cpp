@@ -41,6 +41,13 @@ TEST_F(KernelValues, HostExpIsWithinTwoUlps) {
   }
 }
 
+TEST_F(KernelValues, HostNormalCdfIsWithinItsStatedError) {
+  for (int i = -20000; i <= 20000; ++i) {
+    const float x = static_cast<float>(i) / 1000;
+    ASSERT_NEAR(math::normal_cdf(x), std::erfc(-x / std::sqrt(2)) / 2, 4e-7) << x;
+  }
+}
+
 TEST_F(KernelValues, ExpAndSigmoidKeepTheirLimits) {
   const Tensor x = Tensor::from({-inf, -200, 0, 200, inf, nan}, {6});
   const Tensor y = raw::empty_like(x);
@@ -130,7 +137,7 @@ TEST_F(KernelValues, PhiloxGivesItsPublishedFirstBlock) {
 TEST_F(KernelValues, RandomValuesDependOnPositionAlone) {
   const auto draw = [](int64_t offset, int64_t count) {
     const Tensor y = Tensor::empty({count});
-    kernels::sample({.spread = 1}, 3, offset, y);
+    kernels::sample({.spread = 1}, 3, offset, {}, {}, y);
     kernels::dropout({.probability = 0.5F, .key = 4, .offset = offset}, {}, raw::clone(y), {}, y);
     return y;
   };
@@ -141,7 +148,7 @@ TEST_F(KernelValues, SamplesHaveTheirMeanAndVariance) {
   constexpr int64_t count = 40000;
   for (const bool normal : {true, false}) {
     const Tensor y = Tensor::empty({count});
-    kernels::sample({.center = 3, .spread = 2, .normal = normal}, 1, 0, y);
+    kernels::sample({.center = 3, .spread = 2, .normal = normal}, 1, 0, {}, {}, y);
     double mean = 0;
     double variance = 0;
     for (const float value : y.values()) {
@@ -181,8 +188,8 @@ TEST_F(KernelValues, OptimizersFollowTheirFormulas) {
     adam_weight -= 0.1 * m / (1 - std::pow(0.9, step)) / (std::sqrt(v / (1 - std::pow(0.95, step))) + 0.01);
     velocity = 0.8 * velocity + g + 0.2 * sgd_weight;
     sgd_weight -= 0.1 * velocity;
-    EXPECT_NEAR(adam[0].item(), adam_weight, 1e-6);
-    EXPECT_NEAR(sgd[0].item(), sgd_weight, 1e-6);
+    EXPECT_NEAR(adam[0].item(), adam_weight, step * 1e-6);  // four ulps a step
+    EXPECT_NEAR(sgd[0].item(), sgd_weight, step * 1e-6);
     EXPECT_TRUE(identical(adam[3], raw::cast(adam[0], DType::bf16)));
   }
 }
