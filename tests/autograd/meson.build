@@ -1,0 +1,12 @@
+autograd_tests = executable(
+  'autograd_tests',
+  files(
+    'fused_test.cpp',
+    'op_case.cpp',
+    'op_edges_test.cpp',
+    'ops_test.cpp',
+  ),
+  dependencies: [autograd_dep, support_dep],
+  kwargs: executable_options,
+)
+test('autograd', autograd_tests, suite: 'autograd', workdir: meson.project_source_root(), timeout: 600)
