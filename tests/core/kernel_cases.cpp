@@ -158,8 +158,8 @@ Tensors dropout(Rig& rig, int64_t count, int64_t offset) {
   Tensors y{rig.output({count}), rig.output({count}), rig.output({count}, f32), rig.output({count}, f32)};
   kernels::dropout(mask, {}, x, {}, y[0]);
   kernels::dropout(mask, step, x, rig.input({count}), y[1]);
-  kernels::sample({.center = 1, .spread = 2}, 9, offset, {}, {}, y[2]);
-  kernels::sample({.spread = 3, .normal = false}, 9, offset, step, {}, y[3]);
+  kernels::sample({.center = 1, .spread = 2}, 9, offset, {}, y[2]);
+  kernels::sample({.spread = 3, .normal = false}, 9, offset, step, y[3]);
   return y;
 }
 

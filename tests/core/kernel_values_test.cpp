@@ -137,7 +137,7 @@ TEST_F(KernelValues, PhiloxGivesItsPublishedFirstBlock) {
 TEST_F(KernelValues, RandomValuesDependOnPositionAlone) {
   const auto draw = [](int64_t offset, int64_t count) {
     const Tensor y = Tensor::empty({count});
-    kernels::sample({.spread = 1}, 3, offset, {}, {}, y);
+    kernels::sample({.spread = 1}, 3, offset, {}, y);
     kernels::dropout({.probability = 0.5F, .key = 4, .offset = offset}, {}, raw::clone(y), {}, y);
     return y;
   };
@@ -148,7 +148,7 @@ TEST_F(KernelValues, SamplesHaveTheirMeanAndVariance) {
   constexpr int64_t count = 40000;
   for (const bool normal : {true, false}) {
     const Tensor y = Tensor::empty({count});
-    kernels::sample({.center = 3, .spread = 2, .normal = normal}, 1, 0, {}, {}, y);
+    kernels::sample({.center = 3, .spread = 2, .normal = normal}, 1, 0, {}, y);
     double mean = 0;
     double variance = 0;
     for (const float value : y.values()) {

@@ -26,7 +26,7 @@ constexpr double tolerance_of(DType dtype) {
 /// f32 on the CPU, rounded so that bf16 holds the same values.
 inline Tensor random_values(const Shape& shape, uint64_t seed, Distribution distribution = {.spread = 1}) {
   const Tensor x = Tensor::empty(shape, DType::f32, Device::cpu);
-  kernels::sample(distribution, seed, 0, {}, {}, x);
+  kernels::sample(distribution, seed, 0, {}, x);
   return raw::cast(raw::cast(x, DType::bf16), DType::f32);
 }
 
