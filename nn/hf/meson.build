@@ -1,1 +1,1 @@
-hf_sources = files('config.cpp', 'config_reader.cpp', 'rope.cpp')
+hf_sources = files('config.cpp', 'config_reader.cpp', 'export.cpp', 'load.cpp', 'rope.cpp')

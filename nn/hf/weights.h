@@ -1,0 +1,29 @@
+// The weights of a Hugging Face folder: model.safetensors, or the shards that model.safetensors.index.json lists.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include <quern/nn/models/decoder.h>
+
+namespace quern::nn::hf {
+
+/// Throws an InputError that lists the missing, unexpected, wrong-shaped and quantized tensors.
+/// It reads only the files' headers, and the model need not have memory yet.
+void check_weights(ModuleBase& model, const std::filesystem::path& folder);
+
+/// Checks, and then sets every parameter of a model that has memory. All processes call it, and each reads only the
+/// elements that it holds.
+void load_weights(ModuleBase& model, const std::filesystem::path& folder);
+
+struct ExportOptions {
+  DType dtype = DType::f32;
+  bool writes = true;                      ///< true on just one process; the others may return before it has finished
+  int64_t max_file_bytes = 5'000'000'000;  ///< a tensor is never split, so one that is larger gets a file of its own
+};
+
+/// Writes config.json and the weights, in place of any that `folder` holds. All processes call it, and gather one
+/// parameter at a time.
+void export_model(Decoder& model, const std::filesystem::path& folder, const ExportOptions& options = {});
+
+}  // namespace quern::nn::hf
