@@ -38,9 +38,10 @@ void reset_peak_memory(Device device = default_device());
 
 /// Process-wide switches. Set them before the work that they should affect.
 struct Settings {
-  bool deterministic = false;  ///< the same bits on every GPU run; the CPU always gives them
-  bool stress = false;         ///< delay streams at random, and fill fresh and freed memory with NaN
-  int cpu_threads = 0;         ///< threads that one CPU kernel uses; 0 for every available core
+  bool deterministic = false;      ///< the same bits on every GPU run; the CPU always gives them
+  bool stress = false;             ///< delay streams at random, and fill fresh and freed memory with NaN
+  bool exact_allocations = false;  ///< give each tensor an allocation of its own size, so that sanitizers see overruns
+  int cpu_threads = 0;             ///< threads that one CPU kernel uses; 0 for every available core
 };
 Settings& settings();
 

@@ -36,6 +36,8 @@ class Launch {
   /// Queues `work` on the current stream. The CPU runs it later, on the stream's thread. CUDA runs it at once,
   /// and it should queue device work on `cuda::stream()`.
   void submit(std::function<void()> work) const;
+  /// Also blocks the host until the work is done.
+  void submit_and_wait(std::function<void()> work) const;
 
  private:
   Out declare(const Tensor& tensor, bool write);
@@ -46,5 +48,8 @@ class Launch {
   bool reads_empty_ = false;
   bool writes_ = false;
 };
+
+/// Holds `stream` up for that long. For testing what waits for what.
+void stall(Stream stream, double microseconds);
 
 }  // namespace quern

@@ -1,7 +1,9 @@
 core_sources = files(
   'device.cpp',
   'graph.cpp',
+  'kernels/attention.cpp',
   'launch.cpp',
+  'profiler_range.cpp',
   'raw.cpp',
   'runtime/allocator.cpp',
   'runtime/history.cpp',

@@ -19,9 +19,10 @@ void dropout_factors(const DropoutMask& mask, const In& step, int64_t first, int
   }
 }
 
-void sample(Distribution distribution, uint64_t key, int64_t offset, Out y) {
+void sample(Distribution distribution, uint64_t key, int64_t offset, In step, Out y) {
+  const uint32_t now = step ? *step.data<uint32_t>() : 0;
   parallel_for(y.numel(), 8, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) y.data<float>()[i] = distribution.sample(key, offset + i);
+    for (int64_t i = begin; i < end; ++i) y.data<float>()[i] = distribution.sample(key, offset + i, now);
   });
 }
 

@@ -8,9 +8,10 @@ namespace {
 
 constexpr int mask_block = 8;
 
-__global__ void sample_kernel(Distribution distribution, uint64_t key, int64_t offset, float* y, int64_t count) {
+__global__ void sample_kernel(Distribution distribution, uint64_t key, int64_t offset, const uint32_t* step, float* y,
+                              int64_t count) {
   const int64_t i = thread_index();
-  if (i < count) y[i] = distribution.sample(key, offset + i);
+  if (i < count) y[i] = distribution.sample(key, offset + i, step != nullptr ? *step : 0);
 }
 
 /// The factors from `position` on. Unless that starts a block of the mask, they straddle two.
@@ -50,9 +51,9 @@ __global__ void attention_seed_kernel(DropoutMask mask, const int32_t* step, Att
 
 }  // namespace
 
-void sample(Distribution distribution, uint64_t key, int64_t offset, Out y) {
-  sample_kernel<<<blocks_for(y.numel()), block_size, 0, stream()>>>(distribution, key, offset, y.data<float>(),
-                                                                    y.numel());
+void sample(Distribution distribution, uint64_t key, int64_t offset, In step, Out y) {
+  sample_kernel<<<blocks_for(y.numel()), block_size, 0, stream()>>>(distribution, key, offset, step.data<uint32_t>(),
+                                                                    y.data<float>(), y.numel());
 }
 
 void dropout(DropoutMask mask, In step, In x, In addend, Out y) {

@@ -18,13 +18,14 @@ struct UpdateState {
   float peak_lr = 0;
 
   // The plan of the latest step.
+  int32_t applied = 1;
   float lr = 0;
   float grad_norm = 0;
   float grad_scale = 1;
   float first_correction = 1;
   float second_correction = 1;
 
-  QUERN_PORTABLE bool skipped() const { return skips_in_a_row > 0; }
+  QUERN_PORTABLE bool skipped() const { return applied == 0; }
 };
 
 struct UpdatePolicy {
@@ -33,13 +34,17 @@ struct UpdatePolicy {
   double beta1 = 0;
   double beta2 = 0;
 
+  /// A negative sum cancels the step: nothing is updated, and it does not count.
   QUERN_PORTABLE void plan(float sum_of_squares, UpdateState& state) const {
+    state.applied = 0;
+    if (sum_of_squares < 0) return;
     state.lr = schedule.rate(state.peak_lr, ++state.steps);
     state.grad_norm = sqrtf(sum_of_squares);
     if (!std::isfinite(state.grad_norm)) {
       ++state.skips_in_a_row;
       return;
     }
+    state.applied = 1;
     state.skips_in_a_row = 0;
     const double updates = ++state.updates;
     state.grad_scale = max_grad_norm > 0 ? fminf(1, max_grad_norm / (state.grad_norm + 1e-6F)) : 1;

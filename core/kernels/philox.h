@@ -39,8 +39,8 @@ struct Distribution {
   float spread = 0;
   bool normal = true;
 
-  QUERN_PORTABLE float sample(uint64_t key, int64_t position) const {
-    const RandomBits bits = philox(key, position);
+  QUERN_PORTABLE float sample(uint64_t key, int64_t position, uint32_t step = 0) const {
+    const RandomBits bits = philox(key, position, step);
     const float u = (static_cast<float>(bits[0] >> 9U) + 0.5F) * 0x1p-23F;
     const float v = static_cast<float>(bits[1] >> 8U) * 0x1p-24F;
     return center + spread * (normal ? sqrtf(-2 * logf(u)) * cosf(6.2831853F * v) : 2 * u - 1);

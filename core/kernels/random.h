@@ -5,10 +5,10 @@
 
 namespace quern {
 
-/// y[i] = distribution.sample(key, offset + i), for contiguous f32.
-QUERN_KERNEL(sample, Distribution distribution, uint64_t key, int64_t offset, Out y)
+/// y[i] = distribution.sample(key, offset + i, step), for contiguous f32. `step` is one i32, 0 if absent.
+QUERN_KERNEL(sample, Distribution distribution, uint64_t key, int64_t offset, In step, Out y)
 
-/// y = x * mask + addend, contiguous and of one dtype. `step` is one i32, 0 if absent. The addend is optional.
+/// y = x * mask + addend, contiguous and of one dtype. The addend is optional.
 QUERN_KERNEL(dropout, DropoutMask mask, In step, In x, In addend, Out y)
 
 }  // namespace quern

@@ -1,0 +1,122 @@
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include <quern/autograd/function.h>
+#include <quern/autograd/fused.h>
+#include <quern/autograd/fused/mask.h>
+#include <quern/autograd/ops/checks.h>
+#include <quern/core/kernels/attention.h>
+#include <quern/core/raw.h>
+
+namespace quern {
+namespace {
+
+using Qkv = std::array<Tensor, 3>;
+
+void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v) {
+  require_floating("attention", q);
+  const bool fits = q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && q.shape().without(2) == k.shape().without(2) &&
+                    k.shape().without(3) == v.shape().without(3) && k.size(2) > 0 && q.size(2) % k.size(2) == 0;
+  require(fits && q.dtype() == k.dtype() && q.dtype() == v.dtype(),
+          "attention: q {}, k {} and v {} are not [batch, seq, heads, head_dim], with key heads that divide the heads",
+          q, k, v);
+}
+
+double scale_of(const AttentionOptions& options, const Tensor& q) {
+  return options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
+}
+
+Qkv unpack(const Tensor& qkv, int64_t key_heads) {
+  const int64_t heads = qkv.size(2) - 2 * key_heads;
+  return {raw::slice(qkv, 2, 0, heads), raw::slice(qkv, 2, heads, heads + key_heads),
+          raw::slice(qkv, 2, heads + key_heads, qkv.size(2))};
+}
+
+/// Runs the forward kernel, and keeps what the backward one needs.
+class FusedAttention {
+ public:
+  FusedAttention(const Qkv& inputs, const AttentionOptions& options) : q_(inputs[0]), k_(inputs[1]), v_(inputs[2]) {
+    const Tensor& q = inputs[0];
+    const Tensor y = Tensor::empty(q.shape().with(3, (*v_).size(3)), q.dtype(), q.device());
+    const Tensor stats = Tensor::empty({q.size(0), q.size(2), q.size(1)}, DType::f32, q.device());
+    const DrawnMask drawn = draw_mask(options.dropout, stats.numel() * q.size(1));
+    spec_ = {static_cast<float>(scale_of(options, q)), options.causal, drawn.mask};
+    kernels::attention(spec_, drawn.step, q, *k_, *v_, y, stats);
+    step_ = Saved(drawn.step);
+    y_ = Saved(y);
+    stats_ = Saved(stats);
+  }
+
+  const Tensor& result() const { return *y_; }
+  Qkv empty_gradients() const { return {raw::empty_like(*q_), raw::empty_like(*k_), raw::empty_like(*v_)}; }
+
+  void backward(const Tensor& dy, const Qkv& into) const {
+    // cuDNN needs 16-byte alignment, which a view into the middle of a buffer may lack.
+    const Tensor dense = dy.offset() % 8 == 0 ? raw::contiguous(dy) : raw::clone(dy);
+    kernels::attention_backward(spec_, *step_, *q_, *k_, *v_, *y_, *stats_, dense, into[0], into[1], into[2]);
+  }
+
+ private:
+  AttentionSpec spec_;
+  Saved q_, k_, v_, y_, stats_, step_;
+};
+
+}  // namespace
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+  check_shapes(q, k, v);
+  const auto dense_heads = [](const Tensor& x) {
+    const bool usable = x.strides()[3] == 1 && x.strides()[0] > 0 && x.strides()[1] > 0 && x.strides()[2] > 0;
+    return usable ? x : raw::clone(x);
+  };
+  const Qkv inputs{dense_heads(q), dense_heads(k), dense_heads(v)};
+  if (!has_fused_attention(inputs[0], inputs[1], inputs[2])) return composed_attention(q, k, v, options);
+
+  const FusedAttention fused(inputs, options);
+  return record("attention", {q, k, v}, fused.result(), [fused](const Tensor& dy, Slots dx) {
+    const Qkv gradients = fused.empty_gradients();
+    fused.backward(dy, gradients);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (dx[i]) dx[i]->add(gradients[i]);
+    }
+  });
+}
+
+Tensor packed_attention(const Tensor& qkv, int64_t key_heads, const AttentionOptions& options) {
+  require(qkv.rank() == 4 && key_heads > 0 && qkv.size(2) >= 3 * key_heads,
+          "attention: {} is not [batch, seq, heads + 2 * key_heads, head_dim] with {} key heads", qkv, key_heads);
+  const Qkv inputs = unpack(raw::contiguous(qkv), key_heads);
+  const auto& [q, k, v] = inputs;
+  check_shapes(q, k, v);
+  if (!has_fused_attention(q, k, v)) {
+    const Tensors parts = split(qkv, 2, {q.size(2), key_heads, key_heads});
+    return composed_attention(parts[0], parts[1], parts[2], options);
+  }
+
+  const FusedAttention fused(inputs, options);
+  return record("attention", {qkv}, fused.result(),
+                [fused, key_heads, shape = qkv.shape()](const Tensor& dy, Slots dx) {
+                  const Tensor gradient = Tensor::empty(shape, dy.dtype(), dy.device());
+                  fused.backward(dy, unpack(gradient, key_heads));
+                  dx[0]->add(gradient);
+                });
+}
+
+Tensor composed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
+  check_shapes(q, k, v);
+  const int64_t seq = q.size(1);
+  const auto grouped = [&](const Tensor& x) {  // [batch, key_heads, heads in the group, seq, head_dim]
+    return permute(reshape(cast(x, DType::f32), {x.size(0), seq, k.size(2), -1, x.size(3)}), {0, 2, 3, 1, 4});
+  };
+  Tensor scores = matmul(grouped(q), transpose(grouped(k))) * scale_of(options, q);
+  if (options.causal) {
+    const Tensor positions = cast(arange(seq, q.device()), DType::f32);
+    const Tensor never = Tensor::full({}, -std::numeric_limits<double>::infinity(), DType::f32, q.device());
+    scores = where(less(unsqueeze(positions, 1), positions), never, scores);
+  }
+  const Tensor y = matmul(dropout(softmax(scores), options.dropout), grouped(v));
+  return cast(reshape(permute(y, {0, 3, 1, 2, 4}), q.shape().with(3, v.size(3))), q.dtype());
+}
+
+}  // namespace quern

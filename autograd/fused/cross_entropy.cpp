@@ -1,0 +1,93 @@
+// The loss finds its gradients during forward, while each chunk of logits exists. They wait on the tape, and backward
+// adds them times the incoming gradient, so that only backward ever writes a parameter's gradient.
+#include <algorithm>
+
+#include <quern/autograd/function.h>
+#include <quern/autograd/fused.h>
+#include <quern/autograd/ops/checks.h>
+#include <quern/autograd/ops/gemm.h>
+#include <quern/core/kernels/elementwise.h>
+#include <quern/core/kernels/softmax.h>
+#include <quern/core/portable.h>
+#include <quern/core/raw.h>
+
+namespace quern {
+namespace {
+
+Tensor target_list(const char* op, const Tensor& x, const Tensor& targets) {
+  require_floating(op, x);
+  require_indices(op, targets);
+  require(x.rank() > 0 && x.shape().without(-1) == targets.shape(),
+          "{}: {} does not have a row for each of the targets {}", op, x, targets);
+  return raw::reshape(raw::contiguous(targets), {targets.numel()});
+}
+
+/// `gradients` are those of the sum of `losses`; one is absent where its input wants none.
+Tensor record_loss(const char* op, const Tensors& inputs, const Tensor& losses, const Tensors& gradients) {
+  return record(op, inputs, sum(losses), [gradients](const Tensor& dy, Slots dx) {
+    for (size_t i = 0; i < dx.size(); ++i) {
+      if (!dx[i]) continue;
+      const Tensor factor = raw::expand(dy, gradients[i].shape());
+      dx[i]->write([&](const Tensor& out, const Tensor& addend) {
+        if (addend) {
+          kernels::ternary(fn::MultiplyAdd{}, gradients[i], factor, addend, out);
+        } else {
+          kernels::binary(fn::Multiply{}, gradients[i], factor, out);
+        }
+      });
+    }
+  });
+}
+
+/// Each chunk passes over the weight's whole gradient, so chunks are as tall as a fair amount of memory allows.
+int64_t default_chunk_rows(int64_t rows, int64_t classes, Device device) {
+  const int64_t budget = device == Device::cuda ? int64_t{1} << 30 : int64_t{1} << 25;
+  const int64_t chunks = ceil_div(rows * classes, budget);
+  return round_up(ceil_div(rows, std::max<int64_t>(chunks, 1)), 256);
+}
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets) {
+  const Tensor list = target_list("cross_entropy", logits, targets);
+  const Tensor losses = Tensor::empty(list.shape(), DType::f32, logits.device());
+  const Tensor gradient = raw::clone(logits);
+  kernels::cross_entropy(raw::as_rows(gradient), list, losses, will_record({logits}));
+  return record_loss("cross_entropy", {logits}, losses, {gradient});
+}
+
+Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Tensor& targets, int64_t chunk_rows) {
+  constexpr const char* op = "linear_cross_entropy";
+  const Tensor list = target_list(op, input, targets);
+  require_floating(op, weight);
+  require(weight.rank() == 2 && weight.size(1) == input.size(-1), "{}: the input {} does not fit the weight {}", op,
+          input, weight);
+  require(chunk_rows >= 0 && list.numel() > 0, "{}: {} rows cannot be cut into chunks of {}", op, list.numel(),
+          chunk_rows);
+
+  const Tensor x = cast(input, weight.dtype());
+  const Device device = x.device();
+  const Tensor all_rows = raw::as_rows(x);
+  const int64_t rows = list.numel();
+  const int64_t classes = weight.size(0);
+  chunk_rows = std::min(rows, chunk_rows > 0 ? chunk_rows : default_chunk_rows(rows, classes, device));
+
+  const Tensor losses = Tensor::empty({rows}, DType::f32, device);
+  const Tensor dx = will_record({x}) ? raw::empty_like(x) : Tensor();
+  const Tensor dweight = will_record({weight}) ? Tensor::empty(weight.shape(), DType::f32, device) : Tensor();
+  // Padded rows keep the tensor cores' alignment for a vocabulary such as 50,257.
+  const Tensor buffer =
+      raw::slice(Tensor::empty({chunk_rows, round_up(classes, 64)}, x.dtype(), device), 1, 0, classes);
+  for (int64_t begin = 0; begin < rows; begin += chunk_rows) {
+    const int64_t end = std::min(rows, begin + chunk_rows);
+    const auto chunk = [&](const Tensor& whole) { return raw::slice(whole, 0, begin, end); };
+    const Tensor logits = raw::slice(buffer, 0, 0, end - begin);
+    gemm(chunk(all_rows), raw::transpose(weight), logits);
+    kernels::cross_entropy(logits, chunk(list), chunk(losses), dx || dweight);
+    if (dx) gemm(logits, weight, chunk(raw::as_rows(dx)));
+    if (dweight) gemm(raw::transpose(logits), chunk(all_rows), dweight, begin > 0 ? dweight : Tensor());
+  }
+  return record_loss(op, {x, weight}, losses, {dx, dweight});
+}
+
+}  // namespace quern

@@ -1,0 +1,53 @@
+#include <quern/autograd/function.h>
+#include <quern/autograd/fused.h>
+#include <quern/autograd/ops/checks.h>
+#include <quern/core/kernels/norm.h>
+#include <quern/core/raw.h>
+
+namespace quern {
+namespace {
+
+Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tensor& weight, const Tensor& bias) {
+  require_floating(op, input);
+  require_floating(op, weight);
+  require(input.rank() > 0 && weight.shape() == Shape{input.size(-1)}, "{}: the input {} does not fit the weight {}",
+          op, input, weight);
+  require(!bias || (bias.shape() == weight.shape() && bias.dtype() == weight.dtype()),
+          "{}: the bias {} does not match the weight {}", op, bias, weight);
+  require(weight.numel() <= NormSpec::max_width, "{}: {} is wider than {}", op, input, NormSpec::max_width);
+
+  const Tensor x = cast(input, weight.dtype());
+  const Tensor rows = raw::as_rows(raw::contiguous(x));
+  const Tensor scale = raw::contiguous(weight);
+  const Tensor y = raw::empty_like(x);
+  kernels::norm(spec, rows, scale, bias ? raw::contiguous(bias) : Tensor(), raw::as_rows(y));
+
+  return record(op, {x, weight, bias}, y, [spec, x = Saved(rows), weight = Saved(scale)](const Tensor& dy, Slots dx) {
+    const Tensor sums =
+        dx[1] || dx[2] ? Tensor::empty({dx[2] ? 2 : 1, dy.size(-1)}, DType::f32, dy.device()) : Tensor();
+    const auto run = [&](const Tensor& out, const Tensor& addend) {
+      kernels::norm_backward(spec, *x, *weight, raw::as_rows(raw::contiguous(dy)),
+                             addend ? raw::as_rows(addend) : Tensor(), raw::as_rows(out), sums);
+    };
+    if (dx[0]) {
+      dx[0]->write(dy.dtype(), run);
+    } else {
+      run(raw::empty_like(dy), {});
+    }
+    for (const int i : {0, 1}) {
+      if (dx[i + 1]) dx[i + 1]->add(squeeze(raw::slice(sums, 0, i, i + 1), 0));
+    }
+  });
+}
+
+}  // namespace
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
+  return normalize("rms_norm", {.eps = static_cast<float>(eps)}, x, weight, {});
+}
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  return normalize("layer_norm", {.eps = static_cast<float>(eps), .center = true}, x, weight, bias);
+}
+
+}  // namespace quern

@@ -1,0 +1,108 @@
+#include <quern/autograd/gradient.h>
+#include <quern/autograd/pass.h>
+#include <quern/core/kernels/elementwise.h>
+#include <quern/core/raw.h>
+
+namespace quern {
+namespace {
+
+GradientSlot& leaf_slot(const char* what, const Tensor& x) {
+  require(wants_gradient(x) && x.origin().slot->is_leaf(), "{}: {} was not made by `variable`", what, x);
+  return *x.origin().slot;
+}
+
+}  // namespace
+
+std::shared_ptr<GradientSlot> GradientSlot::of_result(const Tensor& result) {
+  auto slot = std::make_shared<GradientSlot>();
+  slot->shape_ = result.shape();
+  slot->dtype_ = result.dtype();
+  slot->device_ = result.device();
+  return slot;
+}
+
+std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer) {
+  auto slot = of_result(buffer);
+  slot->value_ = buffer;
+  slot->leaf_ = true;
+  return slot;
+}
+
+void GradientSlot::add(const Tensor& gradient) {
+  require(gradient && gradient.shape() == shape_, "backward of {}: {} is no gradient for a tensor of shape {}",
+          current_pass().op, gradient, shape_);
+  if (!written_ && !leaf_) {
+    value_ = raw::cast(gradient, dtype_);
+    written_ = true;
+    return;
+  }
+  write([&](const Tensor& out, const Tensor& addend) {
+    if (addend) {
+      kernels::binary(fn::Add{}, addend, gradient, out);
+    } else {
+      raw::copy(gradient, out);
+    }
+  });
+}
+
+void GradientSlot::write(const Writer& writer) {
+  const Tensor out = leaf_ ? value_ : Tensor::empty(shape_, dtype_, device_);
+  writer(out, written_ ? raw::contiguous(value_) : Tensor());
+  value_ = out;
+  written_ = true;
+}
+
+void GradientSlot::write(DType dtype, const Writer& writer) {
+  if (dtype == dtype_) {
+    write(writer);
+    return;
+  }
+  const Tensor contribution = Tensor::empty(shape_, dtype, device_);
+  writer(contribution, {});
+  add(contribution);
+}
+
+void GradientSlot::scatter(const std::function<void(const Tensor& total)>& adder) {
+  write(DType::f32, [&](const Tensor& out, const Tensor& addend) {
+    if (!addend) {
+      raw::fill(out, 0);
+    } else if (!leaf_) {
+      raw::copy(addend, out);
+    }
+    adder(out);
+  });
+}
+
+bool GradientSlot::write_together(std::span<GradientSlot* const> slots, const Writer& writer) {
+  Tensors buffers;
+  for (const GradientSlot* slot : slots) {
+    if (slot == nullptr || !slot->leaf_ || slot->written_ != slots.front()->written_) return false;
+    buffers.push_back(slot->value_);
+  }
+  const Tensor joined = raw::join(buffers);
+  if (!joined) return false;
+  writer(joined, slots.front()->written_ ? joined : Tensor());
+  for (GradientSlot* slot : slots) slot->written_ = true;
+  return true;
+}
+
+Tensor GradientSlot::take() {
+  Tensor result = value();
+  written_ = false;
+  if (!leaf_) value_ = {};
+  return result;
+}
+
+Tensor variable(const Tensor& x) {
+  require(is_floating(x.dtype()), "variable: {} cannot have a gradient", x);
+  return x.with_origin({.slot = GradientSlot::of_leaf(raw::empty_like(x))});
+}
+
+Tensor gradient(const Tensor& variable) {
+  const Tensor sum = leaf_slot("gradient", variable).value();
+  return sum ? raw::clone(sum) : Tensor::zeros(variable.shape(), variable.dtype(), variable.device());
+}
+
+void clear_gradient(const Tensor& variable) { leaf_slot("clear_gradient", variable).set_written(false); }
+
+}  // namespace quern

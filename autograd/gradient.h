@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include <quern/core/tensor.h>
+
+namespace quern {
+
+/// Where one tensor's gradient collects.
+class GradientSlot {
+ public:
+  /// Sets `out` to a contribution plus `addend`. Both are contiguous; the addend may be absent, or be `out` itself.
+  using Writer = std::function<void(const Tensor& out, const Tensor& addend)>;
+
+  /// For an op's result. The slot keeps what it is given, and never writes to it.
+  static std::shared_ptr<GradientSlot> of_result(const Tensor& result);
+  /// For a leaf. Contributions are summed in `buffer`.
+  static std::shared_ptr<GradientSlot> of_leaf(const Tensor& buffer);
+
+  void add(const Tensor& gradient);
+  /// Lets a kernel add its contribution as it makes it. `out` has the slot's dtype.
+  void write(const Writer& writer);
+  /// For a kernel that can write only `dtype`.
+  void write(DType dtype, const Writer& writer);
+  /// For a kernel that adds to some elements of an f32 buffer.
+  void scatter(const std::function<void(const Tensor& total)>& adder);
+  /// One write for several leaves, stacked along dimension 0. False unless their buffers follow each other in memory.
+  static bool write_together(std::span<GradientSlot* const> slots, const Writer& writer);
+
+  bool is_leaf() const { return leaf_; }
+  /// False before the first contribution. That one overwrites, so a buffer never needs zeroing.
+  bool is_written() const { return written_; }
+  void set_written(bool written) { written_ = written; }
+  /// Absent unless written.
+  Tensor value() const { return written_ ? value_ : Tensor(); }
+  /// Also empties the slot.
+  Tensor take();
+
+ private:
+  Tensor value_;
+  Shape shape_;
+  DType dtype_ = DType::f32;
+  Device device_ = Device::cpu;
+  bool leaf_ = false;
+  bool written_ = false;
+};
+
+/// `x`'s elements as a leaf, whose gradient `backward` collects.
+Tensor variable(const Tensor& x);
+/// The sum of the gradients that have reached a variable; zeros if none has.
+Tensor gradient(const Tensor& variable);
+void clear_gradient(const Tensor& variable);
+
+inline bool wants_gradient(const Tensor& x) { return x.origin().slot != nullptr; }
+inline Tensor detach(const Tensor& x) { return x.with_origin({}); }
+
+}  // namespace quern

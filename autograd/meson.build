@@ -1,0 +1,27 @@
+autograd_lib = library(
+  'quern-autograd',
+  files(
+    'function.cpp',
+    'fused/attention.cpp',
+    'fused/cross_entropy.cpp',
+    'fused/dropout.cpp',
+    'fused/linear.cpp',
+    'fused/norm.cpp',
+    'fused/rope.cpp',
+    'fused/swiglu.cpp',
+    'gradcheck.cpp',
+    'gradient.cpp',
+    'ops/elementwise.cpp',
+    'ops/index.cpp',
+    'ops/matmul.cpp',
+    'ops/reduce.cpp',
+    'ops/shape.cpp',
+    'pass.cpp',
+    'random.cpp',
+    'recompute.cpp',
+    'tape.cpp',
+  ),
+  dependencies: core_dep,
+  implicit_include_directories: false,
+)
+autograd_dep = declare_dependency(link_with: autograd_lib, dependencies: core_dep)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <quern/core/tensor.h>
+
+namespace quern {
+
+inline void require_floating(const char* op, const Tensor& x) {
+  require(x && is_floating(x.dtype()), "{} needs a floating-point tensor, not {}", op, x);
+}
+
+inline void require_indices(const char* op, const Tensor& x) {
+  require(x && x.dtype() == DType::i32, "{} needs i32 indices, not {}", op, x);
+}
+
+/// The dtype in which an op on both works.
+inline DType common_dtype(const char* op, const Tensor& a, const Tensor& b) {
+  require_floating(op, a);
+  require_floating(op, b);
+  return a.dtype() == b.dtype() ? a.dtype() : DType::f32;
+}
+
+}  // namespace quern

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include <quern/core/scope_exit.h>
+#include <quern/core/tensor.h>
+
+namespace quern {
+
+enum class Phase : uint8_t { training, evaluation, recomputation };
+
+/// Which part of an optimizer step's batch a pass works on.
+struct Microbatch {
+  int64_t index = 0;
+  int64_t count = 1;
+  double share = 1;  ///< of the whole step's samples
+  /// Its place among the samples of all ranks, which makes dropout independent of the layout.
+  int64_t first_sample = 0;
+  int64_t samples = 1;
+
+  bool is_last() const { return index + 1 == count; }
+};
+
+/// One module call in progress. Its random keys follow from the calls above it, and from nothing that ran beside it.
+struct Frame {
+  std::string_view path;
+  uint64_t key = 0;
+  uint64_t draws = 0;
+  std::map<uint64_t, uint64_t> calls;  ///< how often each child has been entered
+};
+
+/// All that a forward or backward pass knows besides its tensors. Two passes can take turns on one thread.
+struct Pass {
+  bool training = true;
+  bool recomputing = false;
+  bool records = true;  ///< whether ops go on the tape
+  Microbatch microbatch;
+  Tensor step;            ///< a counter on the device that varies random draws from one replay to the next
+  Tensor auxiliary_loss;  ///< the sum of those added so far, each times its microbatch's share
+  std::shared_ptr<Tape> tape;
+  std::vector<Frame> frames{1};  ///< the module stack, above one frame for code outside any module
+  const char* op = "";           ///< whose backward is running, for error messages
+
+  Phase phase() const;
+};
+
+/// That of the innermost PassScope, or else the thread's own.
+Pass& current_pass();
+/// Makes `pass` current, and returns the one that was.
+Pass& switch_pass(Pass& pass);
+
+class PassScope {
+ public:
+  explicit PassScope(Pass& pass) : outer_(switch_pass(pass)) {}
+  ~PassScope() { switch_pass(outer_); }
+  PassScope(const PassScope&) = delete;
+  PassScope& operator=(const PassScope&) = delete;
+
+ private:
+  Pass& outer_;
+};
+
+/// Nothing goes on the tape while this lives.
+class NoGrad {
+  Override<bool> records_{current_pass().records, false};
+};
+
+/// No tape and no dropout while this lives.
+class Evaluation {
+  NoGrad no_grad_;
+  Override<bool> training_{current_pass().training, false};
+};
+
+/// For a hand-written loop that accumulates: says that the forward and backward inside it are microbatch `index` of
+/// `count`, so that gradients are reduced across ranks no more often than they must be.
+class MicrobatchScope {
+ public:
+  MicrobatchScope(int64_t index, int64_t count);
+
+ private:
+  Override<Microbatch> microbatch_;
+};
+
+}  // namespace quern

@@ -1,0 +1,58 @@
+#include <quern/autograd/recompute.h>
+#include <quern/autograd/tape.h>
+
+namespace quern {
+namespace {
+
+/// Runs the region on a tape of its own, whose ops add straight to the original inputs' slots. So contributions
+/// arrive in the order that they would have without recomputation.
+struct Region {
+  std::function<Tensors(const Tensors&)> function;
+  Pass pass;
+  std::vector<std::pair<Saved, std::shared_ptr<GradientSlot>>> inputs;
+
+  void operator()(const Tensors& gradients, Slots /*dx*/) {
+    const auto tape = pass.tape = std::make_shared<Tape>();
+    {
+      Tensors arguments;
+      for (const auto& [value, slot] : inputs) arguments.push_back((*value).with_origin({.slot = slot}));
+      const PassScope scope(pass);
+      const Tensors outputs = function(arguments);
+      require(outputs.size() == gradients.size(), "recompute: {} outputs the first time, and {} the second",
+              gradients.size(), outputs.size());
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        if (!gradients[i] || !wants_gradient(outputs[i])) continue;
+        outputs[i].origin().slot->add(gradients[i]);
+        tape->depend_on(outputs[i].origin().tape);
+      }
+    }
+    inputs.clear();
+    tape->run_backward();
+    for (const auto& captured : tape->take_dependencies()) current_pass().tape->depend_on(captured);
+  }
+};
+
+}  // namespace
+
+Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs) {
+  const Pass& pass = current_pass();
+  if (!pass.records) return function(inputs);
+
+  Region region{.pass = {.training = pass.training,
+                         .recomputing = true,
+                         .microbatch = pass.microbatch,
+                         .step = pass.step,
+                         .frames = {pass.frames.back()},
+                         .op = "recompute"}};
+  for (const Tensor& input : inputs) region.inputs.emplace_back(Saved(input), input.origin().slot);
+  Tensors outputs;
+  {
+    const NoGrad no_grad;
+    outputs = function(inputs);
+  }
+  region.function = std::move(function);
+  // Recorded even if no input wants a gradient: the function may use parameters.
+  return Tape::current()->add_op("recompute", inputs, outputs, std::move(region));
+}
+
+}  // namespace quern

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+#include <quern/core/tensor.h>
+
+namespace quern {
+
+/// Calls `function`, keeps only its inputs, and calls it again in backward, with the same random draws. It changes no
+/// bit of any gradient. `function` must outlive this call, and should get its tensors through `inputs`.
+Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
+
+}  // namespace quern

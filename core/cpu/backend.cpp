@@ -1,0 +1,142 @@
+// The CPU as an asynchronous device: a stream is a thread, and a graph is a list of work for each stream that it used.
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <vector>
+
+#include <quern/core/cpu/worker.h>
+#include <quern/core/runtime/backend.h>
+
+namespace quern::runtime {
+namespace {
+
+using cpu::Progress;
+using cpu::Worker;
+
+/// One stream's part of a capture.
+struct Lane {
+  std::vector<Work> work;
+  std::shared_ptr<Progress> progress = std::make_shared<Progress>();
+  Worker* replayer = nullptr;
+};
+
+class CpuQueue final : public Queue {
+ public:
+  CpuQueue(FirstError& error, const bool& capturing) : error_(error), capturing_(capturing), worker_(error) {}
+
+  void run(Work work) override {
+    if (capturing_) {
+      lane_.work.push_back(std::move(work));
+    } else {
+      worker_.push(std::move(work));
+    }
+  }
+
+  void signal(Ticket ticket) override {
+    run([progress = progress(), ticket] { progress->reach(ticket); });
+  }
+
+  void wait(Queue& other, Ticket ticket) override {
+    run([progress = dynamic_cast<CpuQueue&>(other).progress(), ticket] { progress->wait_for(ticket); });
+  }
+
+  void synchronize(Ticket ticket) override { progress_->wait_for(ticket); }
+
+  std::function<double()> timestamp() override {
+    auto time = std::make_shared<std::chrono::steady_clock::time_point>();
+    run([time] { *time = std::chrono::steady_clock::now(); });
+    return [time] { return std::chrono::duration<double, std::micro>(time->time_since_epoch()).count(); };
+  }
+
+  /// A replay is itself work on one of the streams, so its lanes run on second threads.
+  Lane take_lane() {
+    if (!lane_.work.empty() && !replayer_) replayer_ = std::make_unique<Worker>(error_);
+    lane_.replayer = replayer_.get();
+    return std::exchange(lane_, {});
+  }
+
+ private:
+  std::shared_ptr<Progress> progress() const { return capturing_ ? lane_.progress : progress_; }
+
+  FirstError& error_;
+  const bool& capturing_;
+  std::shared_ptr<Progress> progress_ = std::make_shared<Progress>();
+  Lane lane_;
+  Worker worker_;
+  std::unique_ptr<Worker> replayer_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  std::string name() const override { return "CPU"; }
+
+  std::byte* allocate(int64_t bytes) override {
+    return static_cast<std::byte*>(::operator new(static_cast<size_t>(bytes), alignment, std::nothrow));
+  }
+
+  void release(std::byte* memory) override { ::operator delete(memory, alignment); }
+
+  std::unique_ptr<Queue> make_queue(bool /*urgent*/) override {
+    auto queue = std::make_unique<CpuQueue>(error_, capturing_);
+    queues_.push_back(queue.get());
+    return queue;
+  }
+
+  void begin_capture(Queue& /*origin*/) override { capturing_ = true; }
+
+  Work end_capture(Queue& /*origin*/) override {
+    capturing_ = false;
+    auto lanes = std::make_shared<std::vector<Lane>>();
+    for (CpuQueue* queue : queues_) {
+      if (Lane lane = queue->take_lane(); !lane.work.empty()) lanes->push_back(std::move(lane));
+    }
+    return [this, lanes] { replay(*lanes); };
+  }
+
+  Work upload(std::span<const std::byte> from, std::byte* to) override {
+    return [staged = std::vector(from.begin(), from.end()), to] { std::ranges::copy(staged, to); };
+  }
+
+  Work download(std::span<const std::byte> from, std::byte* to) override {
+    return [from, to] { std::ranges::copy(from, to); };
+  }
+
+  Work show(std::span<const std::byte> from, HostReader reader) override {
+    return [from, reader = std::move(reader)] { reader(from); };
+  }
+
+  Work stall(double microseconds, int /*multiprocessors*/) override {
+    return [microseconds] { std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(microseconds)); };
+  }
+
+  Work fill_with_nan(std::span<std::byte> memory) override {
+    return [memory] { std::memset(memory.data(), 0xff, memory.size()); };
+  }
+
+  void throw_pending_error() override { error_.rethrow(); }
+
+ private:
+  static constexpr std::align_val_t alignment{256};
+  static constexpr Ticket finished = INT64_MAX;
+
+  void replay(const std::vector<Lane>& lanes) {
+    for (const Lane& lane : lanes) lane.progress->reach(0);
+    for (const Lane& lane : lanes) {
+      lane.replayer->push([this, &lane, progress = lane.progress] {
+        for (const Work& work : lane.work) error_.guard(work);
+        progress->reach(finished);
+      });
+    }
+    for (const Lane& lane : lanes) lane.progress->wait_for(finished);
+  }
+
+  FirstError error_;
+  bool capturing_ = false;
+  std::vector<CpuQueue*> queues_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace quern::runtime

@@ -1,0 +1,73 @@
+#include <quern/core/graph.h>
+#include <quern/core/runtime/runtime.h>
+#include <quern/core/scope_exit.h>
+
+namespace quern {
+namespace {
+
+using runtime::Runtime;
+
+struct Piece {
+  runtime::Recording recording;
+  std::function<void()> then_on_host;
+};
+
+int64_t current_epoch = 0;
+
+}  // namespace
+
+struct Graph::State {
+  static inline State* being_captured = nullptr;
+
+  Device device;
+  std::vector<Piece> pieces;
+  std::shared_ptr<void> memory;
+};
+
+Graph::Graph(Device device, const std::function<void()>& body) : state_(std::make_unique<State>(State{device})) {
+  Runtime& runtime = Runtime::of(device);
+  runtime.begin_capture(Stream::current(device).index());
+  ++current_epoch;
+  const Override target(State::being_captured, state_.get());
+  const ScopeExit finish([&] {
+    ++current_epoch;
+    auto [last, memory] = runtime.end_capture();
+    state_->pieces.push_back({std::move(last)});
+    state_->memory = std::move(memory);
+  });
+  body();
+}
+
+Graph::Graph(Graph&&) noexcept = default;
+Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::~Graph() = default;
+
+void Graph::replay() const {
+  Runtime& runtime = Runtime::of(state_->device);
+  for (const Piece& piece : state_->pieces) {
+    runtime.replay(piece.recording, Stream::current(state_->device).index());
+    ++current_epoch;
+    if (piece.then_on_host) piece.then_on_host();
+  }
+}
+
+int64_t Graph::pieces() const { return std::ssize(state_->pieces); }
+
+bool Graph::capturing() { return State::being_captured != nullptr; }
+
+void Graph::cut(std::function<void()> on_host) {
+  require(capturing(), "Graph::cut: nothing is being captured");
+  State& state = *State::being_captured;
+  state.pieces.push_back({Runtime::of(state.device).cut_capture(), std::move(on_host)});
+}
+
+Tensor Graph::peek(const Tensor& x) {
+  if (!x) return {};
+  const Block unowned{.data = x.storage()->data("peek")};
+  return {std::make_shared<Storage>(x.device(), std::make_shared<Block>(unowned), 0), x.dtype(), x.shape(), x.strides(),
+          x.offset()};
+}
+
+int64_t Graph::epoch() { return current_epoch; }
+
+}  // namespace quern

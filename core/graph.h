@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <quern/core/tensor.h>
+
+namespace quern {
+
+/// Launches recorded once, on any number of streams, and replayed as one. A replay reads and writes the very memory
+/// that the capture did, which the graph keeps from all other use: feed it by copying into the same tensors.
+class Graph {
+ public:
+  /// Runs `body`'s host code, but only records its launches. Whatever would make the host wait is refused.
+  Graph(Device device, const std::function<void()>& body);
+  Graph(Graph&&) noexcept;
+  Graph& operator=(Graph&&) noexcept;
+  ~Graph();
+
+  void replay() const;
+  int64_t pieces() const;
+
+  static bool capturing();
+  /// Splits the capture here, joining all streams. On every replay, `on_host` runs between the two pieces.
+  static void cut(std::function<void()> on_host);
+  /// A view of `x` for a cut's host code. It is valid at this point of a replay, but does not keep `x` alive.
+  static Tensor peek(const Tensor& x);
+
+  /// Changes whenever a capture starts or ends, and on each replay. What the host believes about device memory
+  /// ("this copy is up to date") holds only within one epoch.
+  static int64_t epoch();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace quern

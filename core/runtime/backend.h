@@ -1,0 +1,68 @@
+// What the door needs from a device. The CPU and CUDA keep the same contract.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace quern::runtime {
+
+/// A launch's position in its stream, from 1. A capture counts afresh.
+using Ticket = int64_t;
+/// The body of a launch; see Launch::submit.
+using Work = std::function<void()>;
+using HostReader = std::function<void(std::span<const std::byte>)>;
+
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  virtual void run(Work work) = 0;
+  /// Marks everything queued so far as done up to `ticket`.
+  virtual void signal(Ticket ticket) = 0;
+  virtual void wait(Queue& other, Ticket ticket) = 0;
+  /// Blocks the host.
+  virtual void synchronize(Ticket ticket) = 0;
+  /// Notes when the queue gets here. The result gives that time in microseconds, after a synchronize.
+  virtual std::function<double()> timestamp() = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string name() const = 0;
+  /// Null when the device is full.
+  virtual std::byte* allocate(int64_t bytes) = 0;
+  virtual void release(std::byte* memory) = 0;
+  virtual std::unique_ptr<Queue> make_queue(bool urgent) = 0;
+
+  virtual void begin_capture(Queue& origin) = 0;
+  /// Returns the work that replays the capture.
+  virtual Work end_capture(Queue& origin) = 0;
+
+  /// `from` need only live until the work has been passed to `run`.
+  virtual Work upload(std::span<const std::byte> from, std::byte* to) = 0;
+  /// `to` must live until the work is done.
+  virtual Work download(std::span<const std::byte> from, std::byte* to) = 0;
+  virtual Work show(std::span<const std::byte> from, HostReader reader) = 0;
+  /// On a GPU it can also keep whole multiprocessors from other kernels.
+  virtual Work stall(double microseconds, int multiprocessors) = 0;
+  /// Sets every bit, which is NaN in f32 and bf16.
+  virtual Work fill_with_nan(std::span<std::byte> memory) = 0;
+
+  /// Timestamps may lose precision as they grow; this makes them count from now.
+  virtual void restart_clock() {}
+
+  /// Throws, once, the first error that queued work has met.
+  virtual void throw_pending_error() = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend();
+std::unique_ptr<Backend> make_cuda_backend(int gpu);
+int count_cuda_devices();
+
+}  // namespace quern::runtime

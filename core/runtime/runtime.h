@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include <quern/core/runtime/allocator.h>
+#include <quern/core/runtime/history.h>
+#include <quern/core/storage.h>
+
+namespace quern::runtime {
+
+/// A captured stretch of work, and all that its replay must declare.
+struct Recording {
+  Work replay;
+  std::vector<Access> accesses;
+  std::vector<int> streams;
+};
+
+/// One device's streams, memory and history. It is the only code that makes a stream wait.
+class Runtime {
+ public:
+  /// Sees each launch's queue just before its work is queued, and returns what to call just after.
+  using Observer = std::function<Work(const char* name, int stream, Queue& queue)>;
+
+  static Runtime& of(Device device);
+  Runtime(Device device, std::unique_ptr<Backend> backend);
+
+  Backend& backend() { return *backend_; }
+  int stream_index(std::string_view name);
+  std::string stream_name(int stream);
+  void set_observer(Observer observer);
+
+  Mark launch(const char* name, int stream, std::span<const Access> accesses, Work work);
+  /// Memory for the launch whose work is running now.
+  std::byte* scratch(int64_t bytes);
+  void synchronize(Mark mark);
+  void synchronize();
+
+  std::shared_ptr<Block> allocate(int64_t bytes, int stream);
+  MemoryStats memory_stats();
+  void reset_peak_memory();
+
+  bool capturing() const { return capture_.has_value(); }
+  void refuse_in_capture(const char* what) const;
+  void begin_capture(int origin);
+  /// Ends the current piece of the capture, and starts the next.
+  Recording cut_capture();
+  /// Returns the last piece, and what keeps the memory of all the pieces from other use.
+  std::pair<Recording, std::shared_ptr<void>> end_capture();
+  void replay(const Recording& recording, int stream);
+
+ private:
+  /// Who must wait for whom. Each piece of a capture gets a fresh one, so no event crosses its edge.
+  struct Timeline {
+    History history;
+    std::vector<Ticket> issued;
+    std::vector<std::vector<Ticket>> awaited;  ///< by waiting stream, then by awaited stream
+
+    void resize(size_t streams);
+  };
+  struct Capture {
+    int origin = 0;
+    int64_t first_block = 0;
+    Timeline timeline;
+    std::vector<Access> touched;  ///< by the finished pieces
+    std::vector<Block> retired;   ///< older than the capture, and freed during it
+  };
+  struct InFlight {
+    Mark mark;
+    std::vector<std::shared_ptr<Block>> scratch;
+  };
+
+  Timeline& timeline() { return capture_ ? capture_->timeline : eager_; }
+  void wait(int stream, Mark mark);
+  void order(Mark mark, std::span<const Access> accesses);
+  void free(const Block& block) noexcept;
+  void poison(const Block& block);
+  void begin_piece();
+  Recording end_piece();
+
+  Device device_;
+  std::recursive_mutex mutex_;
+  std::unique_ptr<Backend> backend_;
+  Allocator allocator_;
+  std::vector<std::string> names_;
+  std::vector<std::unique_ptr<Queue>> queues_;
+  Timeline eager_;
+  std::optional<Capture> capture_;
+  InFlight* in_flight_ = nullptr;
+  Observer observer_;
+  int64_t blocks_made_ = 0;
+  std::minstd_rand stress_{std::random_device{}()};
+};
+
+}  // namespace quern::runtime

@@ -1,0 +1,169 @@
+#include <algorithm>
+
+#include <quern/core/graph.h>
+#include <quern/core/storage.h>
+#include <quern/nn/hooked_call.h>
+#include <quern/nn/module.h>
+
+namespace quern::nn {
+namespace {
+
+bool same_view(const Tensor& a, const Tensor& b) {
+  if (!a || !b) return !a && !b;
+  return a.storage() == b.storage() && a.offset() == b.offset() && a.shape() == b.shape() &&
+         a.strides() == b.strides() && a.origin().slot == b.origin().slot;
+}
+
+/// Returns whether the hook replaced a tensor or added a loss.
+bool run_hook(const Hooks::Hook& hook, Call& call, std::any& state) {
+  const Tensors inputs = call.inputs;
+  const Tensors outputs = call.outputs;
+  const Tensor auxiliary_loss = current_pass().auxiliary_loss;
+  std::swap(call.state, state);
+  const ScopeExit keep_state([&] { std::swap(call.state, state); });
+  hook(call);
+  require(call.inputs.size() == inputs.size() && call.outputs.size() == outputs.size(),
+          "a hook on {} changed the number of tensors; it may only replace them", call.module.label());
+  return !std::ranges::equal(call.inputs, inputs, same_view) || !std::ranges::equal(call.outputs, outputs, same_view) ||
+         !same_view(current_pass().auxiliary_loss, auxiliary_loss);
+}
+
+Tensors take_all(const std::vector<std::shared_ptr<GradientSlot>>& slots) {
+  Tensors gradients;
+  for (const auto& slot : slots) gradients.push_back(slot ? slot->take() : Tensor());
+  return gradients;
+}
+
+void put_back(const Tensors& gradients, const std::vector<std::shared_ptr<GradientSlot>>& slots) {
+  const Override op(current_pass().op, "a hook");
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (slots[i] && gradients[i]) slots[i]->add(gradients[i]);
+  }
+}
+
+}  // namespace
+
+HookedCall::HookedCall(Call call, const std::shared_ptr<HookList>& hooks)
+    : call_(std::move(call)), module_alive_(hooks) {
+  for (const auto& installed : *hooks) {
+    listeners_.push_back({installed});
+    const Hooks& own = installed->hooks;
+    sees_gradients_ |= call_.recorded && own.sees_gradients && (own.pre_backward || own.post_backward);
+  }
+}
+
+Tensors HookedCall::forward(Tensors inputs, const Body& body) {
+  const auto tape = call_.recorded ? current_pass().tape : nullptr;
+  isolate(inputs, input_slots_);
+  if (tape) tape->open(shared_from_this());
+  const ScopeExit close([&] {
+    call_.inputs.clear();
+    call_.outputs.clear();
+    if (tape) tape->close(shared_from_this());
+  });
+  {
+    const ScopeExit post([&] {
+      if (call_.failed) call_.inputs.clear();
+      fire_post(&Hooks::post_forward);
+    });
+    call_.inputs = std::move(inputs);
+    try {
+      fire_pre(&Hooks::pre_forward);
+      call_.outputs = body(call_.inputs);
+    } catch (...) {
+      call_.failed = true;
+      throw;
+    }
+  }
+  isolate(call_.outputs, output_slots_);
+  return std::move(call_.outputs);
+}
+
+/// Gives each tensor a slot that only this call's gradient passes through.
+void HookedCall::isolate(Tensors& tensors, SharedSlots& slots) const {
+  if (!sees_gradients_) return;
+  for (Tensor& tensor : tensors) {
+    tensor = record("hook", {tensor}, tensor, [](const Tensor& dy, Slots dx) { dx[0]->add(dy); });
+    slots.push_back(tensor.origin().slot);
+  }
+}
+
+void HookedCall::enter() {
+  require(!module_alive_.expired(), "a module was destroyed before the backward of its call");
+  call_.failed = false;
+  call_.outputs = take_all(output_slots_);
+  fire_pre(&Hooks::pre_backward);
+  put_back(std::exchange(call_.outputs, {}), output_slots_);
+}
+
+void HookedCall::leave(bool failed) {
+  call_.failed = failed;
+  call_.outputs.clear();
+  if (!failed) call_.inputs = take_all(input_slots_);
+  fire_post(&Hooks::post_backward);
+  put_back(std::exchange(call_.inputs, {}), input_slots_);
+}
+
+void HookedCall::fire_pre(Point point) {
+  for (const Listener& listener : listeners_) {
+    if (listener.installed->removed) continue;
+    fire(listener, point);
+    owed_.push_back(&listener);
+  }
+}
+
+void HookedCall::fire_post(Point point) {
+  if (owed_.empty()) return;
+  const Listener& listener = *owed_.back();
+  owed_.pop_back();
+  const ScopeExit rest([&] { fire_post(point); });
+  try {
+    fire(listener, point);
+  } catch (...) {
+    call_.failed = true;
+    call_.inputs.clear();
+    call_.outputs.clear();
+    throw;
+  }
+}
+
+void HookedCall::fire(const Listener& listener, Point point) {
+  InstalledHooks& installed = *listener.installed;
+  if (!(installed.hooks.*point)) return;
+  if (!installed.hooks.capturable && Graph::capturing()) {
+    fire_between_pieces(listener, point);
+  } else if (run_hook(installed.hooks.*point, call_, *listener.state)) {
+    installed.intervened = true;
+  }
+}
+
+void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
+  Call seen = call_;
+  for (Tensors* tensors : {&seen.inputs, &seen.outputs})
+    std::ranges::transform(*tensors, tensors->begin(), Graph::peek);
+  // Where a sharded weight is gathered is the host's knowledge, which a replay does not renew.
+  std::vector<std::pair<std::shared_ptr<Storage>, Storage>> weights;
+  for (const Parameter& parameter : seen.module.parameters()) {
+    const Tensor value = parameter.value();
+    if (value.storage()->is_bound()) weights.emplace_back(value.storage(), *Graph::peek(value).storage());
+  }
+
+  Graph::cut([listener, point, seen, weights]() mutable {
+    const auto swap_weights = [&] {
+      for (auto& [storage, captured] : weights) storage->swap_memory(captured);
+    };
+    swap_weights();
+    const ScopeExit restore(swap_weights);
+    Pass pass{.training = seen.phase != Phase::evaluation, .records = false, .microbatch = seen.microbatch};
+    const PassScope scope(pass);
+    Call call = seen;
+    if (!run_hook(listener.installed->hooks.*point, call, *listener.state)) return;
+    listener.installed->intervened = true;
+    fail(
+        "a hook on {} replaced a tensor between two pieces of a graph, which cannot follow that; declare the hook "
+        "capturable, or run without graphs",
+        call.module.label());
+  });
+}
+
+}  // namespace quern::nn

@@ -1,0 +1,61 @@
+#include <cmath>
+
+#include <quern/nn/layers.h>
+
+namespace quern::nn {
+
+JointLinear::JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>& parts, const LinearSpec& spec)
+    : transposed_(spec.transposed) {
+  const Init init = spec.init.value_or(Init::uniform(1 / std::sqrt(static_cast<double>(in))));
+  for (const auto& [prefix, out] : parts) {
+    weights_.push_back(owner.add_parameter(prefix + "weight", transposed_ ? Shape{in, out} : Shape{out, in}, init));
+    if (spec.bias) biases_.push_back(owner.add_parameter(prefix + "bias", {out}, Init::constant(0)));
+  }
+}
+
+Tensor JointLinear::operator()(const Tensor& x, const Tensor& residual) const {
+  return joint_linear(x, Tensors(weights_.begin(), weights_.end()), Tensors(biases_.begin(), biases_.end()),
+                      {residual, transposed_});
+}
+
+Linear::Linear(int64_t in, int64_t out, const LinearSpec& spec) : product_(*this, in, {{"", out}}, spec) {
+  declare_capturable();
+}
+
+Embedding::Embedding(int64_t count, int64_t width, const Init& init)
+    : weight_(add_parameter("weight", {count, width}, init)), padding_(init.zero_row) {
+  declare_capturable();
+}
+
+Tensor Embedding::forward(const Tensor& ids) {
+  const Tensor rows = take_rows(weight_, ids);
+  if (padding_ < 0 || !will_record({rows})) return rows;
+  const Tensor is_not_padding = unsqueeze(cast(ids, DType::f32) - static_cast<double>(padding_), -1);
+  return where(is_not_padding, rows, detach(rows));
+}
+
+RmsNorm::RmsNorm(int64_t width, double eps) : weight_(add_parameter("weight", {width}, Init::constant(1))), eps_(eps) {
+  declare_capturable();
+}
+
+LayerNorm::LayerNorm(int64_t width, double eps)
+    : weight_(add_parameter("weight", {width}, Init::constant(1))),
+      bias_(add_parameter("bias", {width}, Init::constant(0))),
+      eps_(eps) {
+  declare_capturable();
+}
+
+LanguageHead::LanguageHead(int64_t vocabulary, int64_t width, const Init& init)
+    : weight_(add_parameter("weight", {vocabulary, width}, init)) {
+  declare_capturable();
+}
+
+LanguageHead::LanguageHead(const Embedding& tied_to) : weight_(tie("weight", tied_to.weight())) {
+  declare_capturable();
+}
+
+Tensor LanguageHead::forward(const Tensor& x, const Tensor& targets) {
+  return targets ? linear_cross_entropy(x, weight_, targets) : linear(x, weight_);
+}
+
+}  // namespace quern::nn

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <optional>
+
+#include <quern/autograd/fused.h>
+#include <quern/nn/module.h>
+
+namespace quern::nn {
+
+struct LinearSpec {
+  bool bias = true;
+  std::optional<Init> init;  ///< of the weight; by default uniform within 1 / sqrt(in). A bias starts at 0
+  bool transposed = false;   ///< keep the weight as [in, out], as GPT-2's files do
+};
+
+/// Projections of one input that keep their own names, such as q_proj, k_proj and v_proj, and run as one product.
+/// It is no module: its parameters are its owner's.
+class JointLinear {
+ public:
+  struct Part {
+    std::string prefix;  ///< of "weight" and "bias"
+    int64_t out = 0;
+  };
+
+  JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>& parts, const LinearSpec& spec);
+  Tensor operator()(const Tensor& x, const Tensor& residual = {}) const;
+
+  const Parameters& weights() const { return weights_; }
+  const Parameters& biases() const { return biases_; }
+
+ private:
+  Parameters weights_;
+  Parameters biases_;
+  bool transposed_;
+};
+
+/// A layer whose result has a residual added to it, if one is given, inside its last kernel.
+class ResidualModule : public ModuleOf<Tensor(const Tensor& x, const Tensor& residual)> {
+ public:
+  Tensor operator()(const Tensor& x, const Tensor& residual = {}) { return ModuleOf::operator()(x, residual); }
+};
+
+class Linear final : public ResidualModule {
+ public:
+  Linear(int64_t in, int64_t out, const LinearSpec& spec = {});
+
+  Parameter weight() const { return product_.weights().front(); }
+  Parameter bias() const { return product_.biases().empty() ? Parameter() : product_.biases().front(); }
+
+ private:
+  Tensor forward(const Tensor& x, const Tensor& residual) override { return product_(x, residual); }
+
+  JointLinear product_;
+};
+
+class Embedding final : public Module {
+ public:
+  /// Lookups of `init.zero_row`, the padding token, give it no gradient.
+  Embedding(int64_t count, int64_t width, const Init& init = Init::normal(1));
+
+  const Parameter& weight() const { return weight_; }
+
+ private:
+  Tensor forward(const Tensor& ids) override;
+
+  Parameter weight_;
+  int64_t padding_;
+};
+
+class RmsNorm final : public Module {
+ public:
+  explicit RmsNorm(int64_t width, double eps = 1e-6);
+
+ private:
+  Tensor forward(const Tensor& x) override { return rms_norm(x, weight_, eps_); }
+
+  Parameter weight_;
+  double eps_;
+};
+
+class LayerNorm final : public Module {
+ public:
+  explicit LayerNorm(int64_t width, double eps = 1e-5);
+
+ private:
+  Tensor forward(const Tensor& x) override { return layer_norm(x, weight_, bias_, eps_); }
+
+  Parameter weight_;
+  Parameter bias_;
+  double eps_;
+};
+
+/// A language model's last layer. Gives the summed cross-entropy, or the logits if the targets are absent.
+class LanguageHead final : public ModuleOf<Tensor(const Tensor& x, const Tensor& targets)> {
+ public:
+  LanguageHead(int64_t vocabulary, int64_t width, const Init& init);
+  explicit LanguageHead(const Embedding& tied_to);
+
+ private:
+  Tensor forward(const Tensor& x, const Tensor& targets) override;
+
+  Parameter weight_;
+};
+
+}  // namespace quern::nn

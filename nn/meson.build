@@ -1,0 +1,22 @@
+subdir('hf')
+
+nn_lib = library(
+  'quern-nn',
+  files(
+    'flat_parameters.cpp',
+    'hooked_call.cpp',
+    'hooks.cpp',
+    'layers.cpp',
+    'models/attention.cpp',
+    'models/decoder.cpp',
+    'models/dialect.cpp',
+    'models/mlp.cpp',
+    'models/rotary.cpp',
+    'module.cpp',
+    'optimizer.cpp',
+    'parameter.cpp',
+  ) + hf_sources,
+  dependencies: [autograd_dep, json_dep],
+  implicit_include_directories: false,
+)
+nn_dep = declare_dependency(link_with: nn_lib, dependencies: autograd_dep)

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <limits>
+
+#include <quern/nn/module.h>
+
+namespace quern::nn {
+
+/// The links of a Chain that one call runs: all of them, unless the model is pipelined.
+struct Stage {
+  int64_t first = 0;
+  int64_t last = std::numeric_limits<int64_t>::max();  ///< exclusive
+  Tensor input;                                        ///< what link `first - 1` gave
+};
+
+/// The first dimension of both tensors runs over samples. With i32 targets, each that is not negative is scored;
+/// with floating-point ones, each sample counts once.
+struct Batch {
+  Tensor inputs;
+  Tensor targets;
+  Stage stage;
+
+  auto tensors() { return std::tie(inputs, targets, stage.input); }
+};
+
+/// What `dist::Step` trains: it gives the sum, not the mean, of a batch's losses.
+using Model = ModuleOf<Tensor(const Batch&)>;
+
+/// A model that is a sequence of links, each passing one tensor to the next. It can be cut into pipeline stages.
+class Chain : public Model {
+ public:
+  struct Link {
+    /// The first link gets an absent tensor, and the last gives the loss.
+    std::function<Tensor(const Tensor& x, const Batch& batch)> run;
+    std::vector<ModuleBase*> modules;  ///< the children that it calls
+    double cost = 1;                   ///< of its time, relative to the other links
+  };
+
+  const std::vector<Link>& links() const { return links_; }
+  /// Of the tensors that pass between links, which have the dtype of the maths. Only a pipeline asks.
+  virtual Shape link_shape(const Batch& batch) const = 0;
+
+ protected:
+  void add_link(Link link) { links_.push_back(std::move(link)); }
+
+ private:
+  Tensor forward(const Batch& batch) final {
+    Tensor x = batch.stage.input;
+    for (int64_t i = batch.stage.first; i < std::min(batch.stage.last, std::ssize(links_)); ++i) {
+      current_pass().frames.back().draws = i << 32;  // so that a link draws the same on any stage
+      x = links_[i].run(x, batch);
+    }
+    return x;
+  }
+
+  std::vector<Link> links_;
+};
+
+}  // namespace quern::nn

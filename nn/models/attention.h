@@ -1,0 +1,24 @@
+#pragma once
+
+#include <quern/nn/layers.h>
+#include <quern/nn/models/rotary.h>
+
+namespace quern::nn {
+
+/// Causal self-attention over x[batch, seq, width], with grouped keys. `rotary` is null where positions are learned.
+class SelfAttention final : public ResidualModule {
+ public:
+  SelfAttention(const DecoderConfig& config, std::shared_ptr<RotaryTable> rotary);
+
+ private:
+  Tensor forward(const Tensor& x, const Tensor& residual) override;
+
+  const DecoderConfig& config_;
+  std::shared_ptr<RotaryTable> rotary_;
+  JointLinear qkv_;
+  Linear& out_;
+  Parameter query_norm_;
+  Parameter key_norm_;
+};
+
+}  // namespace quern::nn

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <quern/nn/layers.h>
+#include <quern/nn/models/decoder_config.h>
+
+namespace quern::nn {
+
+/// The feed-forward layer: gated, except in GPT-2.
+class Mlp final : public ResidualModule {
+ public:
+  Mlp(const DecoderConfig& config, int64_t hidden_width);
+
+ private:
+  Tensor forward(const Tensor& x, const Tensor& residual) override;
+
+  const DecoderConfig& config_;
+  JointLinear in_;
+  Linear& out_;
+};
+
+}  // namespace quern::nn

@@ -1,0 +1,166 @@
+#include <algorithm>
+
+#include <fnmatch.h>
+
+#include <quern/autograd/random.h>
+#include <quern/autograd/recompute.h>
+#include <quern/nn/hooked_call.h>
+#include <quern/nn/module.h>
+
+namespace quern::nn {
+namespace {
+
+bool matches_glob(const std::string& glob, const std::string& text) {
+  return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
+}
+
+}  // namespace
+
+// The tree
+
+std::string ModuleBase::full_name(const std::string& name) const { return path_.empty() ? name : path_ + "." + name; }
+
+void ModuleBase::adopt(const std::string& name, std::unique_ptr<ModuleBase> child) {
+  require(!name.empty() && std::ranges::none_of(children_, [&](const auto& other) { return other->name_ == name; }),
+          "a child module needs a name of its own, not \"{}\"", name);
+  child->name_ = name;
+  child->name_key_ = key_of(name);
+  child->parent_ = this;
+  children_.emplace_back(std::move(child))->rename();
+}
+
+void ModuleBase::rename() {
+  path_ = parent_->full_name(name_);
+  for (const auto& [name, parameter, tied] : parameters_) {
+    if (!tied) parameter.state().name = full_name(name);
+  }
+  for (const auto& child : children_) child->rename();
+}
+
+Parameter ModuleBase::add_parameter(const std::string& name, const Shape& shape, const Init& init) {
+  return parameters_.emplace_back(OwnParameter{name, Parameter(full_name(name), shape, init), false}).parameter;
+}
+
+Parameter ModuleBase::add_state(const std::string& name, const Shape& shape, const Init& init) {
+  Parameter parameter = add_parameter(name, shape, init);
+  parameter.freeze();
+  parameter.state().is_state = true;
+  return parameter;
+}
+
+Parameter ModuleBase::tie(const std::string& name, const Parameter& parameter) {
+  require(static_cast<bool>(parameter), "{} cannot be tied to an absent parameter", name);
+  return parameters_.emplace_back(OwnParameter{name, parameter, true}).parameter;
+}
+
+std::vector<ModuleBase*> ModuleBase::modules() {
+  std::vector<ModuleBase*> all{this};
+  for (const auto& child : children_) std::ranges::copy(child->modules(), std::back_inserter(all));
+  return all;
+}
+
+std::vector<ModuleBase*> ModuleBase::outermost(const std::function<bool(const std::string& path)>& matches) {
+  std::vector<ModuleBase*> found;
+  for (const auto& child : children_) {
+    std::ranges::copy(matches(child->path_) ? std::vector{child.get()} : child->outermost(matches),
+                      std::back_inserter(found));
+  }
+  return found;
+}
+
+std::vector<ModuleBase*> ModuleBase::find(std::string_view glob) {
+  const std::string whole(glob);
+  auto found =
+      outermost([&](const std::string& path) { return matches_glob(whole, path) || matches_glob("*." + whole, path); });
+  require(!found.empty(), "no module below {} matches \"{}\"", label(), glob);
+  return found;
+}
+
+std::vector<ModuleBase*> ModuleBase::blocks() {
+  return outermost([](const std::string& path) {
+    return path.find_first_not_of("0123456789", path.rfind('.') + 1) == std::string::npos;
+  });
+}
+
+Parameters ModuleBase::parameters() {
+  Parameters all;
+  std::map<std::string_view, Parameter> seen;
+  for (const ModuleBase* module : modules()) {
+    for (const OwnParameter& own : module->parameters_) {
+      const auto [entry, is_new] = seen.emplace(own.parameter.name(), own.parameter);
+      require(entry->second == own.parameter, "two parameters are named {}", entry->first);
+      if (is_new) all.push_back(own.parameter);
+    }
+  }
+  return all;
+}
+
+std::vector<std::pair<std::string, Parameter>> ModuleBase::own_parameters() const {
+  std::vector<std::pair<std::string, Parameter>> named;
+  for (const OwnParameter& own : parameters_) named.emplace_back(full_name(own.name), own.parameter);
+  return named;
+}
+
+// Calling
+
+HookHandle ModuleBase::add_hooks(Hooks hooks) {
+  const auto position = hooks.outermost ? hooks_->begin() : hooks_->end();
+  return {hooks_, *hooks_->insert(position, std::make_shared<InstalledHooks>(InstalledHooks{std::move(hooks)}))};
+}
+
+Tensors ModuleBase::invoke(Tensors inputs, const Body& body) {
+  Pass& pass = current_pass();
+  const Override tape(pass.tape, pass.records ? Tape::current() : pass.tape);
+  Frame& caller = pass.frames.back();
+  pass.frames.push_back(
+      {.path = path_, .key = derive_key(derive_key(~caller.key, name_key_), caller.calls[name_key_]++)});
+  const ScopeExit pop([&] { pass.frames.pop_back(); });
+
+  if (hooks_->empty()) return run_body(inputs, body);
+  const Call call{.module = *this,
+                  .phase = pass.phase(),
+                  .microbatch = pass.microbatch,
+                  .recorded = pass.records,
+                  .repeated = pass.records && std::exchange(latest_tape_, pass.tape->serial()) == pass.tape->serial()};
+  return std::make_shared<HookedCall>(call, hooks_)->forward(std::move(inputs), [&](const Tensors& hooked) {
+    return run_body(hooked, body);
+  });
+}
+
+Tensors ModuleBase::run_body(const Tensors& inputs, const Body& body) {
+  if (!recompute_) return body(inputs);
+  auto guarded = [body, alive = std::weak_ptr(hooks_)](const Tensors& tensors) {
+    require(!alive.expired(), "a module was destroyed before the backward of its call");
+    return body(tensors);
+  };
+  Tensors outputs = recompute(std::move(guarded), inputs);
+  require(!outputs.empty(), "{} cannot be recomputed: its result shows no tensors", label());
+  return outputs;
+}
+
+// Memory
+
+void ModuleBase::set_store(std::shared_ptr<Store> store) {
+  require(parent_ == nullptr, "{} is not a root: initialize or shard the whole model", path_);
+  require(store_ == nullptr, "this model already has memory: it is initialized or sharded once");
+  store_ = std::move(store);
+}
+
+void initialize(ModuleBase& model, const Placement& placement) {
+  model.set_store(std::make_shared<Store>());
+  place_whole(model.parameters(), placement, model.store());
+}
+
+void freeze(ModuleBase& model, std::string_view glob) {
+  bool matched = false;
+  for (const ModuleBase* module : model.modules()) {
+    for (const auto& [name, parameter] : module->own_parameters()) {
+      if (!matches_glob(std::string(glob), name)) continue;
+      parameter.freeze();
+      matched = true;
+    }
+  }
+  if (!matched) reject("\"{}\" matches no parameter's name", glob);
+}
+
+}  // namespace quern::nn

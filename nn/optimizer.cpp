@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <optional>
+#include <set>
+
+#include <quern/autograd/ops.h>
+#include <quern/core/kernels/optimizer.h>
+#include <quern/core/kernels/reduce.h>
+#include <quern/core/raw.h>
+#include <quern/nn/optimizer.h>
+
+namespace quern::nn {
+namespace {
+
+constexpr int64_t state_words = sizeof(UpdateState) / sizeof(int32_t);
+
+Tensor word_at(const Tensor& state, size_t byte) {
+  const auto word = static_cast<int64_t>(byte / sizeof(int32_t));
+  return raw::slice(state, 0, word, word + 1);
+}
+
+std::optional<Shard> merge(const Shard& a, const Shard& b) {
+  const auto join = [&](Tensor Shard::* member) { return raw::join(Tensors{a.*member, b.*member}); };
+  const Shard both{0, join(&Shard::master), join(&Shard::compute), join(&Shard::gradient), a.counted};
+  if (both.master && both.gradient && (both.compute || !a.compute) && a.counted == b.counted) return both;
+  return std::nullopt;
+}
+
+void require_fraction(const char* name, double value) {
+  require(value >= 0 && value < 1, "optimizer: {} is {}, which is not in [0, 1)", name, value);
+}
+
+}  // namespace
+
+UpdateReport UpdateReport::read(const Tensor& state) {
+  UpdateState host;
+  std::memcpy(&host, state.bytes().data(), sizeof host);
+  return {host.steps, host.lr, host.grad_norm, host.skips_in_a_row};
+}
+
+Optimizer::Optimizer(const Parameters& parameters, const Common& common) : common_(common) {
+  std::ranges::copy_if(parameters, std::back_inserter(parameters_), &Parameter::trainable);
+  require(!parameters_.empty(), "optimizer: there is no trainable parameter");
+  require(common.weight_decay >= 0 && common.max_grad_norm >= 0,
+          "optimizer: weight_decay and max_grad_norm cannot be negative");
+  require(common.schedule.type == Schedule::Type::constant || common.schedule.total_steps > 0,
+          "optimizer: a decaying schedule needs total_steps");
+  std::set<std::pair<const Store*, std::string_view>> seen;
+  for (const Parameter& parameter : parameters_) {
+    require(seen.emplace(&parameter.store(), parameter.name()).second, "optimizer: parameter {} is given twice",
+            parameter.name());
+  }
+
+  // Matrices before vectors, as flat buffers hold them.
+  for (const bool matrices : {true, false}) {
+    const float decay = matrices ? static_cast<float>(common.weight_decay) : 0;
+    for (const Parameter& parameter : parameters_) {
+      const Shard& shard = parameter.shard();
+      if ((parameter.shape().rank() > 1) != matrices || shard.master.numel() == 0) continue;
+      const auto merged =
+          !runs_.empty() && runs_.back().weight_decay == decay ? merge(runs_.back().shard, shard) : std::nullopt;
+      if (merged) runs_.pop_back();
+      runs_.push_back({merged.value_or(shard), decay});
+    }
+  }
+
+  const Device device = parameters_.front().shard().master.device();
+  for (Run& run : runs_) {
+    if (common.moments > 0) run.m = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
+    if (common.moments > 1) run.v = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
+  }
+  const UpdateState start;
+  state_ = Tensor::from_bytes(std::as_bytes(std::span(&start, 1)), {state_words}, DType::i32, device);
+  set_lr(common.lr);
+}
+
+void Optimizer::set_lr(double lr) const {
+  require(lr >= 0, "optimizer: the learning rate cannot be {}", lr);
+  raw::fill(word_at(state_, offsetof(UpdateState, peak_lr)), std::bit_cast<int32_t>(static_cast<float>(lr)));
+}
+
+Tensor Optimizer::steps() const { return word_at(state_, offsetof(UpdateState, steps)); }
+
+Tensor Optimizer::applied() const { return word_at(state_, offsetof(UpdateState, applied)); }
+
+Tensor Optimizer::sum_of_squares() const {
+  Tensor total = Tensor::zeros({}, DType::f32, state_.device());
+  for (const Run& run : runs_) {
+    if (run.shard.counted) kernels::sum_squares(run.shard.gradient, total, true);
+  }
+  parameters_.front().store().sum_over_processes(total);
+  return total;
+}
+
+void Optimizer::step(const Tensor& cancel) {
+  for (const Store* finished = nullptr; const Parameter& parameter : parameters_) {
+    if (std::exchange(finished, &parameter.store()) != &parameter.store()) parameter.store().finish_gradients();
+    parameter.settle_gradient();
+  }
+  const UpdatePolicy policy{common_.schedule, static_cast<float>(common_.max_grad_norm), common_.beta1, common_.beta2};
+  const Tensor sum = sum_of_squares();
+  kernels::plan_update(policy, cancel ? where(cancel, Tensor::full({}, -1, DType::f32, sum.device()), sum) : sum,
+                       state_);
+  for (const Run& run : runs_) update(run);
+  for (const Parameter& parameter : parameters_) parameter.mark_updated();
+  zero_grad();
+}
+
+void Optimizer::zero_grad() const {
+  for (const Parameter& parameter : parameters_) parameter.clear_gradient();
+}
+
+AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options)
+    : Optimizer(parameters, {options.lr, options.weight_decay, options.max_grad_norm, options.schedule, 2,
+                             options.beta1, options.beta2}),
+      options_(options) {
+  require_fraction("beta1", options.beta1);
+  require_fraction("beta2", options.beta2);
+  require(static_cast<float>(options.eps) > 0, "optimizer: eps must be above 0, not {}", options.eps);
+}
+
+void AdamW::update(const Run& run) const {
+  const AdamWRule rule{static_cast<float>(1 - options_.beta1), static_cast<float>(1 - options_.beta2),
+                       static_cast<float>(options_.eps), run.weight_decay};
+  kernels::adamw(rule, state(), run.shard.gradient, run.shard.master, run.m, run.v, run.shard.compute);
+}
+
+Sgd::Sgd(const Parameters& parameters, const SgdOptions& options)
+    : Optimizer(parameters, {options.lr, options.weight_decay, options.max_grad_norm, options.schedule,
+                             options.momentum > 0 ? 1 : 0}),
+      options_(options) {
+  require_fraction("momentum", options.momentum);
+}
+
+void Sgd::update(const Run& run) const {
+  const SgdRule rule{static_cast<float>(options_.momentum), run.weight_decay};
+  kernels::sgd(rule, state(), run.shard.gradient, run.shard.master, run.m, run.shard.compute);
+}
+
+}  // namespace quern::nn

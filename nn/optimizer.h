@@ -1,0 +1,113 @@
+#pragma once
+
+#include <vector>
+
+#include <quern/core/schedule.h>
+#include <quern/nn/parameter.h>
+
+namespace quern::nn {
+
+/// What an update did. It is read from the device, so asking waits for that update.
+struct UpdateReport {
+  int64_t step = 0;  ///< from 1, skipped steps included
+  double lr = 0;
+  double grad_norm = 0;        ///< before clipping
+  int64_t skips_in_a_row = 0;  ///< above 0 if this update was skipped, because the gradient was not finite
+
+  static UpdateReport read(const Tensor& state);
+};
+
+/// Updates each process's shard of the f32 master weights, and their compute copy. Its step count, rate and decision
+/// to skip are on the device, so `step` never waits and can be captured. Vectors get no weight decay.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+
+  /// Clips, updates, and clears the gradients. A parameter that backward did not reach has a gradient of zero.
+  /// Where `cancel`, one value on the device, is not 0, the gradients are dropped and the step does not count.
+  void step(const Tensor& cancel = {});
+  /// Discards the gradients without an update.
+  void zero_grad() const;
+  /// Changes the rate that the schedule scales.
+  void set_lr(double lr) const;
+
+  UpdateReport report() const { return UpdateReport::read(state_); }
+  /// A clone of this can be passed to UpdateReport::read later.
+  const Tensor& state() const { return state_; }
+  /// Views of the state, one i32 each: the steps taken so far, and whether the latest changed the weights.
+  Tensor steps() const;
+  Tensor applied() const;
+  const Parameters& parameters() const { return parameters_; }
+
+ protected:
+  struct Common {
+    double lr;
+    double weight_decay;
+    double max_grad_norm;
+    Schedule schedule;
+    int moments;
+    double beta1 = 0;
+    double beta2 = 0;
+  };
+  /// Shards that follow each other in memory and are treated alike, so that one launch updates them.
+  struct Run {
+    Shard shard;
+    float weight_decay = 0;
+    Tensor m;
+    Tensor v;
+  };
+
+  Optimizer(const Parameters& parameters, const Common& common);
+
+ private:
+  virtual void update(const Run& run) const = 0;
+  Tensor sum_of_squares() const;
+
+  Parameters parameters_;
+  Common common_;
+  std::vector<Run> runs_;
+  Tensor state_;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  double max_grad_norm = 0;  ///< of all gradients together, over all processes; 0 for no clipping
+  Schedule schedule;
+};
+
+class AdamW final : public Optimizer {
+ public:
+  /// Frozen parameters are passed over.
+  explicit AdamW(const Parameters& parameters, const AdamWOptions& options = {});
+
+ private:
+  void update(const Run& run) const override;
+
+  AdamWOptions options_;
+};
+
+struct SgdOptions {
+  double lr = 1e-2;
+  double momentum = 0;
+  double weight_decay = 0;
+  double max_grad_norm = 0;
+  Schedule schedule;
+};
+
+class Sgd final : public Optimizer {
+ public:
+  explicit Sgd(const Parameters& parameters, const SgdOptions& options = {});
+
+ private:
+  void update(const Run& run) const override;
+
+  SgdOptions options_;
+};
+
+}  // namespace quern::nn

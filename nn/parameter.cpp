@@ -1,0 +1,81 @@
+#include <algorithm>
+
+#include <quern/core/raw.h>
+#include <quern/core/storage.h>
+#include <quern/nn/parameter.h>
+
+namespace quern::nn {
+
+Parameter::Parameter(std::string name, const Shape& shape, const Init& init)
+    : state_(std::make_shared<State>(State{std::move(name), shape, init})) {
+  require(std::ranges::all_of(shape, [](int64_t size) { return size > 0; }), "parameter {} cannot have shape {}",
+          state_->name, shape);
+}
+
+Parameter::State& Parameter::state() const {
+  require(state_ != nullptr, "an absent parameter was used");
+  return *state_;
+}
+
+Parameter::State& Parameter::placed() const {
+  require(static_cast<bool>(state().value),
+          "parameter {} has no memory yet: pass its model to nn::initialize or dist::fully_shard first", name());
+  return *state_;
+}
+
+void Parameter::freeze() const {
+  require(!state().value, "parameter {} already has memory; freeze it before initializing or sharding", name());
+  state_->trainable = false;
+}
+
+Tensor Parameter::value() const { return state_ ? placed().value : Tensor(); }
+
+const Shard& Parameter::shard() const { return placed().shard; }
+
+Store& Parameter::store() const {
+  const auto store = placed().store.lock();
+  require(store != nullptr, "the model of parameter {} no longer exists", name());
+  return *store;
+}
+
+Tensor Parameter::assemble(const Tensor& part) const {
+  const Tensor whole = Tensor::zeros({shape().numel()}, DType::f32, part.device());
+  if (shard().counted) raw::copy(part, raw::slice(whole, 0, shard().begin, shard().begin + part.numel()));
+  store().sum_over_processes(whole);
+  return raw::reshape(whole, shape());
+}
+
+Tensor Parameter::full() const { return assemble(shard().master); }
+
+Tensor Parameter::full_gradient() const {
+  require(trainable(), "parameter {} is frozen, and has no gradient", name());
+  store().finish_gradients();
+  settle_gradient();
+  return assemble(shard().gradient);
+}
+
+void Parameter::assign(const Tensor& whole) const {
+  require(whole.shape() == shape(), "parameter {} has shape {}, and cannot take {}", name(), shape(), whole);
+  assign_shard(raw::slice(raw::reshape(whole, {-1}), 0, shard().begin, shard().begin + shard().master.numel()));
+}
+
+void Parameter::assign_shard(const Tensor& part) const {
+  const Shard& own = shard();
+  require(part.shape() == own.master.shape(), "the shard of parameter {} is {}, and cannot take {}", name(), own.master,
+          part);
+  raw::copy(raw::move_to(part, own.master.device()), own.master);
+  if (own.compute) raw::copy(own.master, own.compute);
+  mark_updated();
+}
+
+void Parameter::settle_gradient() const {
+  if (!slot().is_written()) raw::fill(shard().gradient, 0);
+}
+
+void Parameter::clear_gradient() const {
+  if (trainable()) slot().set_written(false);
+}
+
+void Parameter::mark_updated() const { placed().value.storage()->mark_written(); }
+
+}  // namespace quern::nn

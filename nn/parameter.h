@@ -1,0 +1,110 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <quern/autograd/gradient.h>
+#include <quern/core/kernels/philox.h>
+
+namespace quern::nn {
+
+/// A parameter's first values, as a function of the seed, its name and the element.
+struct Init {
+  Distribution distribution;
+  int64_t zero_row = -1;
+
+  static Init constant(double value) { return {{.center = static_cast<float>(value)}}; }
+  static Init normal(double deviation) { return {{.spread = static_cast<float>(deviation)}}; }
+  static Init uniform(double bound) { return {{.spread = static_cast<float>(bound), .normal = false}}; }
+};
+
+/// The elements of a flattened parameter that this process updates: all of them, unless the model is sharded.
+struct Shard {
+  int64_t begin = 0;
+  Tensor master;        ///< f32; it may be empty
+  Tensor compute;       ///< the bf16 copy that forward reads; absent where it reads the master
+  Tensor gradient;      ///< f32; absent if frozen
+  bool counted = true;  ///< true for just one of the processes that hold these same elements
+};
+
+/// What holds a model's parameters. This base is right for one process; `dist` overrides it.
+class Store {
+ public:
+  virtual ~Store() = default;
+  /// Completes the gradients of all shards.
+  virtual void finish_gradients() {}
+  /// Sums an f32 or i32 tensor, in place, over all processes that share the model.
+  virtual void sum_over_processes(const Tensor& /*x*/) {}
+};
+
+/// One handle for life. Copies are the same parameter, which is how weights are tied. It gets its memory later,
+/// from `nn::initialize` or `dist::fully_shard`.
+class Parameter {
+ public:
+  /// An absent parameter, whose value is an absent tensor.
+  Parameter() = default;
+  Parameter(std::string name, const Shape& shape, const Init& init);
+
+  explicit operator bool() const { return state_ != nullptr; }
+  bool operator==(const Parameter&) const = default;
+
+  /// Its path from the root, such as "model.layers.0.mlp.up_proj.weight".
+  const std::string& name() const { return state().name; }
+  const Shape& shape() const { return state().shape; }
+  bool trainable() const { return state().trainable; }
+  /// See ModuleBase::add_state.
+  bool is_state() const { return state().is_state; }
+  /// Only before it has memory.
+  void freeze() const;
+
+  /// For computing with. A sharded parameter can be read only inside a call of its unit.
+  Tensor value() const;
+  operator Tensor() const { return value(); }  // NOLINT(google-explicit-constructor)
+
+  /// Copies of the whole f32 master and gradient. On a sharded model, all processes must call these together.
+  Tensor full() const;
+  Tensor full_gradient() const;
+  /// Sets the master and its compute copy from the whole parameter. All processes must call it.
+  void assign(const Tensor& whole) const;
+  /// The same from this process's own elements, even if it has none.
+  void assign_shard(const Tensor& part) const;
+
+  // For optimizers.
+
+  const Shard& shard() const;
+  Store& store() const;
+  /// Zeroes the shard's gradient if backward never reached it. Call it after `Store::finish_gradients`.
+  void settle_gradient() const;
+  /// The next backward starts from zero.
+  void clear_gradient() const;
+  /// Tells autograd and gathered copies that the shard has changed.
+  void mark_updated() const;
+
+ private:
+  friend class FlatParameters;
+  friend class ModuleBase;
+
+  struct State {
+    std::string name;
+    Shape shape;
+    Init init;
+    bool trainable = true;
+    bool is_state = false;
+    Tensor value;     ///< over a storage that is bound to wherever the whole values are
+    Tensor gradient;  ///< likewise
+    Shard shard;
+    std::weak_ptr<Store> store;
+  };
+
+  State& state() const;
+  State& placed() const;
+  GradientSlot& slot() const { return *placed().value.origin().slot; }
+  Tensor assemble(const Tensor& part) const;
+
+  std::shared_ptr<State> state_;
+};
+
+using Parameters = std::vector<Parameter>;
+
+}  // namespace quern::nn

@@ -1,0 +1,12 @@
+subdir('config')
+subdir('data')
+subdir('metrics')
+
+trainers_lib = library(
+  'quern-trainers',
+  config_sources + data_sources + metrics_sources,
+  dependencies: [dist_dep, json_dep, dependency('yaml-cpp', include_type: 'system')],
+  implicit_include_directories: false,
+)
+trainers_dep = declare_dependency(link_with: trainers_lib, dependencies: dist_dep)
+train_main = files('main.cpp')
