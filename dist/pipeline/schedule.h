@@ -43,7 +43,8 @@ struct ScheduleSpec {
 using RankSchedule = std::vector<Action>;
 
 /// One stage's part of a 1F1B step; with one stage, gradient accumulation. Each chunk runs its forwards, and its
-/// backwards, in rising microbatch order. Two stages list the messages from one to the other in the same order.
+/// backwards, in rising microbatch order. Two stages list the messages from one to the other in the same order,
+/// and no message of a group depends on another, so it does not matter how a communicator orders them.
 RankSchedule make_schedule(const ScheduleSpec& spec, int stage);
 
 }  // namespace quern::dist

@@ -1,0 +1,1 @@
+pipeline_sources = files('partition.cpp', 'schedule.cpp', 'simulator.cpp')
