@@ -19,12 +19,13 @@ struct Schedule {
 
   /// `step` counts from 1. The first step of the decay still has the peak; min_lr follows the last.
   QUERN_PORTABLE float rate(float peak, int64_t step) const {
-    if (step <= warmup_steps) return static_cast<float>(double{peak} * double(step) / double(warmup_steps));
+    if (step <= warmup_steps)
+      return static_cast<float>(double{peak} * static_cast<double>(step) / static_cast<double>(warmup_steps));
     const int64_t start = type == Type::wsd ? total_steps - decay_steps : warmup_steps;
     if (type == Type::constant || step <= start) return peak;
     if (step > total_steps) return min_lr;
-    const double done = double(step - 1 - start) / double(total_steps - start);
-    const double left = type == Type::cosine ? 0.5 * (1 + cos(3.141592653589793 * done)) : 1 - done;
+    const double done = static_cast<double>(step - 1 - start) / static_cast<double>(total_steps - start);
+    const double left = type == Type::cosine ? 0.5 * (1 + std::cos(3.141592653589793 * done)) : 1 - done;
     return static_cast<float>(min_lr + (double{peak} - min_lr) * left);
   }
 };

@@ -80,9 +80,10 @@ struct Silu {
 };
 
 struct Gelu {
-  QUERN_PORTABLE static float cdf(float x) { return 0.5F * (1 + erff(x * 0.70710678F)); }
-  QUERN_PORTABLE float operator()(float x) const { return x * cdf(x); }
-  QUERN_PORTABLE static float slope(float x) { return cdf(x) + x * 0.39894228F * math::exp(-0.5F * x * x); }
+  QUERN_PORTABLE float operator()(float x) const { return x * math::normal_cdf(x); }
+  QUERN_PORTABLE static float slope(float x) {
+    return math::normal_cdf(x) + x * 0.39894228F * math::exp(-0.5F * x * x);
+  }
 };
 
 /// GPT-2's approximation, written with (1 + tanh u) / 2 = sigmoid 2u.

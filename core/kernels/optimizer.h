@@ -48,8 +48,8 @@ struct UpdatePolicy {
     state.skips_in_a_row = 0;
     const double updates = ++state.updates;
     state.grad_scale = max_grad_norm > 0 ? fminf(1, max_grad_norm / (state.grad_norm + 1e-6F)) : 1;
-    state.first_correction = static_cast<float>(1 / (1 - pow(beta1, updates)));
-    state.second_correction = static_cast<float>(1 / sqrt(1 - pow(beta2, updates)));
+    state.first_correction = static_cast<float>(1 / (1 - std::pow(beta1, updates)));
+    state.second_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, updates)));
   }
 };
 

@@ -1,0 +1,11 @@
+nn_tests = executable(
+  'nn_tests',
+  files(
+    'hf_config_test.cpp',
+    'hf_weights_test.cpp',
+    'transformers_test.cpp',
+  ),
+  dependencies: [nn_dep, json_dep, support_dep],
+  kwargs: executable_options,
+)
+test('nn', nn_tests, suite: 'nn', workdir: meson.project_source_root(), timeout: 600)
