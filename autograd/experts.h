@@ -37,7 +37,7 @@ struct RankRoutes {
   Tensor chosen;
   Tensor tokens;       ///< [ranks]: the rows that each rank needs, even past its capacity
   Tensor assignments;  ///< [ranks]: the pairs of a token and an expert that are each rank's, even past its capacity
-  Tensor sources;      ///< [ranks * capacity]: each row's token, or -1
+  Tensor sources;      ///< [ranks * capacity]: each row's position in `places`, or -1
   Tensor places;       ///< [T, ranks]: each token's row for each rank, or -1
 };
 

@@ -74,12 +74,17 @@ void GradientSlot::scatter(const std::function<void(const Tensor& total)>& adder
 }
 
 bool GradientSlot::write_together(std::span<GradientSlot* const> slots, const Writer& writer) {
+  return write_together(slots, writer, raw::join);
+}
+
+bool GradientSlot::write_together(std::span<GradientSlot* const> slots, const Writer& writer,
+                                  const std::function<Tensor(std::span<const Tensor>)>& join) {
   Tensors buffers;
   for (const GradientSlot* slot : slots) {
     if (slot == nullptr || !slot->leaf_ || slot->written_ != slots.front()->written_) return false;
     buffers.push_back(slot->value_);
   }
-  const Tensor joined = raw::join(buffers);
+  const Tensor joined = join(buffers);
   if (!joined) return false;
   writer(joined, slots.front()->written_ ? joined : Tensor());
   for (GradientSlot* slot : slots) slot->written_ = true;

@@ -28,6 +28,9 @@ class GradientSlot {
   void scatter(const std::function<void(const Tensor& total)>& adder);
   /// One write for several leaves, stacked along dimension 0. False unless their buffers follow each other in memory.
   static bool write_together(std::span<GradientSlot* const> slots, const Writer& writer);
+  /// The same for the view that `join` makes of their buffers. False if that is absent.
+  static bool write_together(std::span<GradientSlot* const> slots, const Writer& writer,
+                             const std::function<Tensor(std::span<const Tensor>)>& join);
 
   bool is_leaf() const { return leaf_; }
   /// False before the first contribution. That one overwrites, so a buffer never needs zeroing.

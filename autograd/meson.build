@@ -1,6 +1,10 @@
 autograd_lib = library(
   'quern-autograd',
   files(
+    'experts/choice.cpp',
+    'experts/grouping.cpp',
+    'experts/mlp.cpp',
+    'experts/ranks.cpp',
     'function.cpp',
     'fused/attention.cpp',
     'fused/cross_entropy.cpp',

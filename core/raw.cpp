@@ -113,6 +113,24 @@ Tensor join(std::span<const Tensor> parts) {
   return {std::move(storage), first.dtype(), shape, row_major_strides(shape), 0};
 }
 
+Tensor join_spaced(std::span<const Tensor> parts) {
+  const auto is_like_first = [&](const Tensor& part) {
+    return part && part.storage()->is_bound() && part.storage()->block() == parts[0].storage()->block() &&
+           part.is_contiguous() && part.dtype() == parts[0].dtype() && part.shape() == parts[0].shape();
+  };
+  if (parts.empty() || !std::ranges::all_of(parts, is_like_first)) return {};
+  const Tensor& first = parts.front();
+  const int64_t bytes = size_of(first.dtype());
+  const int64_t step = parts.size() > 1 ? (address(parts[1]) - address(first)) / bytes : first.numel();
+  for (size_t i = 1; i < parts.size(); ++i) {
+    if (step < first.numel() || address(parts[i]) - address(parts[i - 1]) != step * bytes) return {};
+  }
+  auto storage = std::make_shared<Storage>(first.device(), "");
+  storage->bind(first);
+  return {std::move(storage), first.dtype(), first.shape().inserted(0, std::ssize(parts)),
+          row_major_strides(first.shape()).inserted(0, step), 0};
+}
+
 void copy(const Tensor& from, const Tensor& to) { kernels::copy(expand(from, to.shape()), to); }
 
 void fill(const Tensor& x, double value) { kernels::fill(value, x); }

@@ -17,6 +17,8 @@ Tensor transpose(const Tensor& x, int a = -2, int b = -1);
 Tensor expand(const Tensor& x, const Shape& shape);
 /// One view of `parts` stacked along dimension 0 if they follow each other in memory, else an absent tensor.
 Tensor join(std::span<const Tensor> parts);
+/// One view of contiguous `parts` along a new dimension 0 if they are evenly spaced in memory, else an absent tensor.
+Tensor join_spaced(std::span<const Tensor> parts);
 
 /// Broadcasts and converts `from` as needed.
 void copy(const Tensor& from, const Tensor& to);

@@ -10,6 +10,11 @@ nvcc_args = ['--expt-relaxed-constexpr', '-DFMT_USE_CONSTEXPR=1']
 if get_option('werror')
   nvcc_args += '-Werror=all-warnings'
 endif
+# CUTLASS's kernels run only on Hopper. Without NDEBUG, ptxas serialises their wgmma instructions.
+cutlass_args = nvcc_args + ['-gencode=arch=compute_90a,code=sm_90a', '-DNDEBUG']
+if get_option('cutlass') != ''
+  cutlass_args += '-isystem=' + get_option('cutlass')
+endif
 foreach arch : get_option('gpu_archs')
   nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
 endforeach
@@ -28,12 +33,23 @@ cuda_attention = static_library(
   override_options: ['optimization=1'],
 )
 
+cuda_cutlass = static_library(
+  'quern-cuda-cutlass',
+  files('grouped/columns_by_rows.cu', 'grouped/rows_by_columns.cu', 'grouped/rows_by_rows.cu'),
+  cuda_args: cutlass_args,
+  dependencies: [base_dep, cuda_dep],
+  implicit_include_directories: false,
+  override_options: ['cuda_std=c++20'],
+)
+
 cuda_backend = static_library(
   'quern-cuda',
   files(
     'backend.cpp',
     'elementwise.cu',
     'gemm.cpp',
+    'grouped/matmul.cpp',
+    'grouped/portable.cu',
     'index.cu',
     'matmul.cpp',
     'norm.cu',
@@ -41,6 +57,8 @@ cuda_backend = static_library(
     'random.cu',
     'reduce.cu',
     'rope.cu',
+    'routed_rows.cu',
+    'routing.cu',
     'softmax.cu',
     'stall.cu',
     'swiglu.cu',
@@ -52,6 +70,6 @@ cuda_backend = static_library(
   override_options: ['cuda_std=c++20'],
 )
 cuda_backend_dep = declare_dependency(
-  link_whole: [cuda_backend, cuda_attention],
+  link_whole: [cuda_backend, cuda_attention, cuda_cutlass],
   dependencies: [cuda_libraries_dep, cudnn_dep],
 )

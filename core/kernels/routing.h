@@ -1,0 +1,58 @@
+// Which rows go where. Tensors are contiguous, and all but the scores are i32. A negative id stands for none; one past
+// its limit is an error, and touches no memory.
+#pragma once
+
+#include <bit>
+
+#include <quern/core/kernel.h>
+#include <quern/core/portable.h>
+
+namespace quern {
+
+/// chosen[t, :] = the indices of the largest `choice_key`s of f32 scores[t, :], in descending order.
+QUERN_KERNEL(top_k, In scores, Out chosen)
+
+/// counts[g, id] = how often ids[g, :] holds id.
+QUERN_KERNEL(count_ids, In ids, Out counts)
+QUERN_KERNEL(add_counts, In counts, Out total)
+
+/// A stable sort that gives each element of `ids` a row in the group that it names. Group g has the rows from starts[g]
+/// up to starts[g + 1]: `capacity` of them, or if that is 0, the counts[g] that it needs while the rows last.
+/// `places` gets each element's row and `sources` each row's element, or -1.
+QUERN_KERNEL(sort_into_groups, In ids, int64_t capacity, Out counts, Out starts, Out places, Out sources)
+
+/// owners[t, j] = the rank that holds expert chosen[t, j]; needs[t, r] = r if that is one of them, or else -1.
+QUERN_KERNEL(find_owners, In chosen, int64_t experts_per_rank, Out owners, Out needs)
+/// local[r, i, :] = the choices of the token in that row, as rank r numbers them. `sources` indexes `needs`.
+QUERN_KERNEL(localize_choices, In chosen, In sources, int64_t experts_per_rank, Out local)
+
+/// Orders by score, NaN last, and then by lowest index. No two of a row's keys are equal, and none is 0 or ~0.
+QUERN_PORTABLE uint64_t choice_key(float score, int64_t index) {
+  constexpr uint32_t sign = 0x80000000U;
+  const auto bits = std::bit_cast<uint32_t>(score);
+  uint32_t order = bits > sign ? ~bits : bits | sign;  // the two zeros meet
+  if ((bits & ~sign) > 0x7f800000U) order = 0;
+  return uint64_t{order} << 32U | ~static_cast<uint32_t>(index);
+}
+
+QUERN_PORTABLE int32_t index_in_key(uint64_t key) { return static_cast<int32_t>(~static_cast<uint32_t>(key)); }
+
+QUERN_PORTABLE int32_t owner_of(int32_t expert, int64_t experts_per_rank) {
+  return expert < 0 ? -1 : static_cast<int32_t>(expert / experts_per_rank);
+}
+
+/// Element j of the row of `localize_choices` that has this source.
+QUERN_PORTABLE int32_t local_choice(const int32_t* chosen, int64_t k, int64_t source, int64_t j, int64_t ranks,
+                                    int64_t experts_per_rank) {
+  if (source < 0) return -1;
+  const int64_t id = chosen[source / ranks * k + j] - source % ranks * experts_per_rank;
+  return id >= 0 && id < experts_per_rank ? static_cast<int32_t>(id) : -1;
+}
+
+/// The first row of a group that follows `earlier` ids.
+QUERN_PORTABLE int64_t group_start(int64_t group, int64_t earlier, int64_t capacity, int64_t rows) {
+  const int64_t start = capacity > 0 ? group * capacity : earlier;
+  return start < rows ? start : rows;
+}
+
+}  // namespace quern
