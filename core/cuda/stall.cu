@@ -20,8 +20,8 @@ void stall(double microseconds, int multiprocessors) {
   // A block that takes all of a multiprocessor's shared memory has it to itself.
   const auto all_shared = static_cast<int>(properties().sharedMemPerBlockOptin);
   check(cudaFuncSetAttribute(stall_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, all_shared));
-  stall_kernel < < < std::max(multiprocessors, 1), 1, multiprocessors > 0 ? all_shared : 0,
-      stream() >>> (static_cast<int64_t>(1e3 * microseconds));
+  const int shared = multiprocessors > 0 ? all_shared : 0;
+  stall_kernel<<<std::max(multiprocessors, 1), 1, shared, stream()>>>(static_cast<int64_t>(1e3 * microseconds));
 }
 
 }  // namespace quern::cuda
