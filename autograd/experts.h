@@ -6,6 +6,9 @@
 
 namespace quern {
 
+/// x[T, H] times the transpose of weight[E, H], multiplied in the weight's dtype and given in f32, unrounded.
+Tensor router_logits(const Tensor& x, const Tensor& weight);
+
 /// The i32 [T, k] indices of the largest of each row of scores[T, E], largest first and ties to the lowest index.
 /// They are distinct and in range whatever the scores: a NaN counts as less than every number.
 Tensor top_k(const Tensor& scores, int64_t k);
