@@ -22,7 +22,11 @@ Out Launch::declare(const Tensor& tensor, bool write) {
     reads_empty_ |= !write;
   } else {
     int64_t last = 0;
-    for (int d = 0; d < tensor.rank(); ++d) last += (tensor.shape()[d] - 1) * tensor.strides()[d];
+    for (int d = 0; d < tensor.rank(); ++d) {
+      require(!write || tensor.strides()[d] != 0 || tensor.shape()[d] == 1,
+              "{}: {} is a broadcast view, and cannot be written", name_, tensor);
+      last += (tensor.shape()[d] - 1) * tensor.strides()[d];
+    }
     accesses_.push_back({begin, begin + (last + 1) * size_of(tensor.dtype()), write});
     writes_ |= write;
     if (write) storage.mark_written();

@@ -208,7 +208,11 @@ void Runtime::replay(const Recording& recording, int stream) {
   // A communicator's collectives keep their order by sharing a stream, so a replay takes its turn on each of its own.
   for (const int other : recording.streams) wait(stream, {other, eager_.issued[other]});
   const Mark mark = launch("graph", stream, recording.accesses, recording.replay);
-  for (const int other : recording.streams) wait(other, mark);
+  for (const int other : recording.streams) {
+    if (other == stream) continue;
+    wait(other, mark);
+    queues_[other]->signal(++eager_.issued[other]);
+  }
 }
 
 }  // namespace quern::runtime
