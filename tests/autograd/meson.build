@@ -1,10 +1,12 @@
 autograd_tests = executable(
   'autograd_tests',
   files(
+    'experts_test.cpp',
     'fused_test.cpp',
     'op_case.cpp',
     'op_edges_test.cpp',
     'ops_test.cpp',
+    'routing_test.cpp',
   ),
   dependencies: [autograd_dep, support_dep],
   kwargs: executable_options,
