@@ -1,0 +1,31 @@
+#include <quern/core/launch.h>
+#include <quern/dist/comm/library_communicator.h>
+
+namespace quern::dist {
+
+void LibraryCommunicator::launch_all_gather(const Tensor& part, const Tensor& whole) {
+  Launch launch("all_gather");
+  launch.submit([this, from = launch.read(part), to = launch.write(whole)] { run_all_gather(from, to); });
+}
+
+void LibraryCommunicator::launch_reduce_scatter(const Tensor& whole, const Tensor& part) {
+  Launch launch("reduce_scatter");
+  launch.submit([this, from = launch.read(whole), to = launch.write(part)] { run_reduce_scatter(from, to); });
+}
+
+void LibraryCommunicator::launch_all_reduce(const Tensor& x, Reduction reduction) {
+  Launch launch("all_reduce");
+  launch.submit([this, view = launch.write(x), reduction] { run_all_reduce(view, reduction); });
+}
+
+void LibraryCommunicator::launch_exchange(const char* name, const std::vector<Message>& sends,
+                                          const std::vector<Message>& receives) {
+  Launch launch(name);
+  Sends from;
+  Receives to;
+  for (const auto& [tensor, peer] : sends) from.emplace_back(launch.read(tensor), peer);
+  for (const auto& [tensor, peer] : receives) to.emplace_back(launch.write(tensor), peer);
+  launch.submit([this, from, to] { run_exchange(from, to); });
+}
+
+}  // namespace quern::dist

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <quern/dist/world.h>
+
+namespace quern::dist {
+
+/// What stands behind a World.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  Communicator& group(const std::vector<int>& members, std::string_view stream);
+  bool has_groups() const { return !groups_.empty(); }
+  virtual std::vector<std::string> share(const std::string& text) = 0;
+  virtual void end_other_ranks(int /*status*/) {}
+  /// All ranks call it, before any group is made.
+  virtual void use_gpu() {}
+
+  int rank = 0;
+  int size = 1;
+  Device device = Device::cpu;
+
+ protected:
+  /// In the order of making, which is the same on all their members.
+  std::vector<std::unique_ptr<Communicator>> communicators_;
+
+ private:
+  /// `position` is this rank's among two or more members.
+  virtual std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) = 0;
+
+  std::map<std::pair<std::vector<int>, int>, Communicator*> groups_;
+};
+
+std::shared_ptr<Transport> make_mpi_transport();
+/// With one rank it only copies, and takes no time of its own.
+std::unique_ptr<Communicator> make_modelled_communicator(int rank, int size, Stream stream, const LinkModel& link);
+
+}  // namespace quern::dist

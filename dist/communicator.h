@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include <quern/core/stream.h>
+#include <quern/core/tensor.h>
+
+namespace quern::dist {
+
+enum class Reduction : uint8_t { sum, max };
+
+struct Message {
+  Tensor tensor;
+  int peer = 0;
+};
+
+/// A group of ranks. Every call is a launch on the group's own stream: it returns at once, and the door orders it
+/// against whatever else touches its tensors. Tensors must be contiguous, and those that are reduced f32 or i32.
+class Communicator {
+ public:
+  Communicator(int rank, int size, Stream stream) : rank_(rank), size_(size), stream_(stream) {}
+  virtual ~Communicator() = default;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Stream stream() const { return stream_; }
+
+  /// For these two, `part` may be this rank's part of `whole`.
+  void all_gather(const Tensor& part, const Tensor& whole);
+  void reduce_scatter(const Tensor& whole, const Tensor& part);
+  void all_reduce(const Tensor& x, Reduction reduction = Reduction::sum);
+  /// One group of sends, each of which waits for its receiver. Messages between two ranks match in order.
+  void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives, const char* name = "exchange");
+  /// Cuts each tensor into one equal part per rank along dimension 0, and gives what the others sent here.
+  Tensors all_to_all(const Tensors& outgoing);
+
+ private:
+  virtual void launch_all_gather(const Tensor& part, const Tensor& whole) = 0;
+  virtual void launch_reduce_scatter(const Tensor& whole, const Tensor& part) = 0;
+  virtual void launch_all_reduce(const Tensor& x, Reduction reduction) = 0;
+  virtual void launch_exchange(const char* name, const std::vector<Message>& sends,
+                               const std::vector<Message>& receives) = 0;
+
+  void check_parts(const char* op, const Tensor& part, const Tensor& whole) const;
+
+  int rank_;
+  int size_;
+  Stream stream_;
+};
+
+}  // namespace quern::dist

@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <map>
+
+#include <quern/dist/fsdp/plan.h>
+#include <quern/dist/pipeline/partition.h>
+#include <quern/nn/model.h>
+#include <quern/nn/moe/experts.h>
+
+namespace quern::dist {
+namespace {
+
+using nn::ModuleBase;
+using Stages = std::set<int>;
+
+std::vector<int64_t> cut_into_chunks(ModuleBase& model, const ShardOptions& options) {
+  const auto* chain = dynamic_cast<const nn::Chain*>(&model);
+  if (chain == nullptr) reject("pp is {}, but only an nn::Chain can be cut into stages", options.pp);
+  std::vector<double> costs;
+  for (const auto& link : chain->links()) costs.push_back(link.cost);
+  const int64_t chunks = int64_t{options.pp} * options.virtual_stages;
+  if (options.virtual_stages < 1 || chunks > std::ssize(costs)) {
+    reject("pp {} times virtual_stages {} cannot be made of the model's {} links", options.pp, options.virtual_stages,
+           costs.size());
+  }
+  return partition(costs, chunks);
+}
+
+/// By path. A module that no link names, and none around it, may be called on any stage.
+std::map<std::string, Stages> stages_of_modules(ModuleBase& model, const std::vector<int64_t>& bounds, int pp) {
+  std::map<std::string, Stages> stages;
+  for (size_t chunk = 0; chunk + 1 < bounds.size(); ++chunk) {
+    for (int64_t link = bounds[chunk]; link < bounds[chunk + 1]; ++link) {
+      for (ModuleBase* named : dynamic_cast<nn::Chain&>(model).links()[link].modules) {
+        for (const ModuleBase* module : named->modules()) stages[module->path()].insert(static_cast<int>(chunk % pp));
+      }
+    }
+  }
+  Stages all;
+  for (int stage = 0; stage < pp; ++stage) all.insert(stage);
+  for (const ModuleBase* module : model.modules()) stages.try_emplace(module->path(), all);
+  return stages;
+}
+
+bool is_inside(const ModuleBase* module, const ModuleBase* outer) {
+  while (module != nullptr && module != outer) module = module->parent();
+  return module != nullptr;
+}
+
+/// Parents come before their children.
+std::vector<ModuleBase*> choose_units(ModuleBase& model, const ShardOptions& options) {
+  std::vector<ModuleBase*> chosen = options.units.empty() ? model.blocks() : model.find(options.units);
+  if (options.pp > 1 && options.virtual_stages > 1) {
+    // The root is called once for each chunk, and would reduce the embedding or the head every time.
+    for (const auto& link : dynamic_cast<nn::Chain&>(model).links())
+      std::ranges::copy(link.modules, std::back_inserter(chosen));
+  }
+  std::vector<ModuleBase*> units = model.modules();
+  std::erase_if(units, [&](ModuleBase* module) { return module != &model && std::ranges::count(chosen, module) == 0; });
+  return units;
+}
+
+/// By name: whether this rank has the expert that a parameter belongs to.
+std::map<std::string, bool> expert_ownership(ModuleBase& model, const Mesh& mesh) {
+  std::map<std::string, bool> owned;
+  const int ep = mesh.size({Axis::expert});
+  if (ep == 1) return owned;
+  const int own_rank = mesh.index({Axis::expert});
+  for (const ModuleBase* module : model.modules()) {
+    const auto* experts = dynamic_cast<const nn::Experts*>(module);
+    if (experts == nullptr) continue;
+    if (experts->count() % ep != 0)
+      reject("ep {} does not divide the {} experts of {}", ep, experts->count(), module->label());
+    for (int64_t expert = 0; expert < experts->count(); ++expert) {
+      for (const auto& parameter : experts->parameters_of(expert))
+        owned[parameter.name()] = expert / (experts->count() / ep) == own_rank;
+    }
+  }
+  if (owned.empty()) reject("ep is {}, but the model has no nn::Experts", ep);
+  return owned;
+}
+
+}  // namespace
+
+Plan make_plan(ModuleBase& model, const Mesh& mesh, const ShardOptions& options) {
+  Plan plan;
+  if (options.pp > 1) plan.chunk_bounds = cut_into_chunks(model, options);
+  const auto stages = stages_of_modules(model, plan.chunk_bounds, options.pp);
+  const int own_stage = mesh.index({Axis::stage});
+  const auto is_here = [&](const ModuleBase* module) { return stages.at(module->path()).contains(own_stage); };
+  std::ranges::copy_if(choose_units(model, options), std::back_inserter(plan.units), is_here);
+
+  std::map<std::string, std::vector<const ModuleBase*>> users;
+  for (const ModuleBase* module : model.modules()) {
+    for (const auto& [alias, parameter] : module->own_parameters()) users[parameter.name()].push_back(module);
+  }
+  const auto experts = expert_ownership(model, mesh);
+  for (const nn::Parameter& parameter : model.parameters()) {
+    ParameterPlan& entry = plan.parameters.emplace_back(ParameterPlan{parameter});
+    auto& modules = users.at(parameter.name());
+    for (const ModuleBase* module : modules) entry.stages.merge(Stages(stages.at(module->path())));
+    entry.spread = experts.contains(parameter.name());
+    entry.here = entry.stages.contains(own_stage) && (!entry.spread || experts.at(parameter.name()));
+    if (!entry.here) continue;
+
+    std::erase_if(modules, std::not_fn(is_here));
+    const auto holds_all = [&](const ModuleBase* unit) {
+      return std::ranges::all_of(modules, [&](const ModuleBase* module) { return is_inside(module, unit); });
+    };
+    entry.unit = plan.units.rend() - std::find_if(plan.units.rbegin(), plan.units.rend(), holds_all) - 1;
+  }
+  return plan;
+}
+
+}  // namespace quern::dist

@@ -1,0 +1,27 @@
+#include <quern/dist/graph_policy.h>
+
+namespace quern::dist {
+
+GraphChoice choose_graph_mode(nn::ModuleBase& model, GraphMode wanted) {
+  if (wanted == GraphMode::none) return {};
+  GraphChoice safest{GraphMode::step};
+  for (const nn::ModuleBase* module : model.modules()) {
+    if (wanted == GraphMode::automatic && !module->capturable()) {
+      return {GraphMode::none, fmt::format("{} has not declared itself capturable", module->label())};
+    }
+    for (const auto& installed : module->hooks()) {
+      if (installed->hooks.capturable || safest.mode == GraphMode::none) continue;
+      safest = {installed->intervened ? GraphMode::none : GraphMode::layer,
+                fmt::format("a hook on {} is not declared capturable{}", module->label(),
+                            installed->intervened ? ", and replaces tensors" : "")};
+    }
+  }
+  if (wanted == GraphMode::automatic) return safest;
+  if (safest.mode != GraphMode::step && safest.mode != wanted) {
+    reject("cuda_graph is {}, but {}; use {}", wanted == GraphMode::step ? "step" : "layer", safest.reason,
+           safest.mode == GraphMode::layer ? "layer or auto" : "none or auto");
+  }
+  return {wanted};
+}
+
+}  // namespace quern::dist

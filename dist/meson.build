@@ -1,0 +1,34 @@
+subdir('pipeline')
+
+dist_sources = pipeline_sources + files(
+  'comm/library_communicator.cpp',
+  'comm/modelled_communicator.cpp',
+  'comm/mpi_communicator.cpp',
+  'comm/mpi_transport.cpp',
+  'communicator.cpp',
+  'expert_parallel.cpp',
+  'fsdp.cpp',
+  'fsdp/bucket.cpp',
+  'fsdp/plan.cpp',
+  'fsdp/units.cpp',
+  'graph_policy.cpp',
+  'interleave.cpp',
+  'mesh.cpp',
+  'pipeline/executor.cpp',
+  'step.cpp',
+  'world.cpp',
+)
+dist_libraries = [dependency('ompi-c', include_type: 'system')]
+if with_cuda
+  dist_sources += files('comm/nccl_communicator.cpp')
+  dist_libraries += [cuda_dep, cpp.find_library('nccl', dirs: cuda_root / 'lib64')]
+endif
+
+dist_lib = library(
+  'quern-dist',
+  dist_sources,
+  cpp_args: '-DOMPI_SKIP_MPICXX',
+  dependencies: [nn_dep, dist_libraries],
+  implicit_include_directories: false,
+)
+dist_dep = declare_dependency(link_with: dist_lib, dependencies: nn_dep)

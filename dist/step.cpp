@@ -1,0 +1,170 @@
+#include <algorithm>
+#include <limits>
+
+#include <quern/core/raw.h>
+#include <quern/dist/expert_parallel.h>
+#include <quern/dist/pipeline/executor.h>
+#include <quern/dist/step.h>
+
+namespace quern::dist {
+namespace {
+
+constexpr int64_t max_skips = 10;
+
+std::shared_ptr<ShardedModel> layout_of(nn::Model& model, const nn::Optimizer& optimizer) {
+  require(model.store() != nullptr,
+          "Step: the model has no memory yet; pass it to dist::fully_shard or nn::initialize first");
+  if (auto sharded = std::dynamic_pointer_cast<ShardedModel>(model.store())) return sharded;
+  return std::make_shared<ShardedModel>(alone(optimizer.state().device()), ShardOptions());
+}
+
+}  // namespace
+
+StepReport StepResult::read() const {
+  const std::vector<float> sums = sums_.values();
+  return {sums[0], sums[1], max_load_ ? std::optional<double>(max_load_.item()) : std::nullopt,
+          nn::UpdateReport::read(update_)};
+}
+
+Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& options)
+    : model_(model),
+      optimizer_(optimizer),
+      options_(options),
+      layout_(layout_of(model, optimizer)),
+      balancer_(model),
+      choice_(choose_graph_mode(model, options.graph)) {
+  require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
+}
+
+StepResult Step::operator()(const nn::Batch& batch) {
+  const nn::Batch local = checked(batch);
+  Outputs outputs = attempt(local);
+  // Only with spread experts must the host see a step end before it queues the next.
+  while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) outputs = attempt(local);
+
+  const StepResult result(raw::clone(outputs.sums), outputs.max_load ? raw::clone(outputs.max_load) : Tensor(),
+                          raw::clone(optimizer_.state()));
+  // Reading the step before keeps the host at most one step ahead, and the device busy meanwhile.
+  if (const auto before = std::exchange(previous_, result)) {
+    const nn::UpdateReport update = before->read().update;
+    require(update.skips_in_a_row < max_skips, "the gradient was not finite in {} steps in a row, up to step {}",
+            update.skips_in_a_row, update.step);
+  }
+  return result;
+}
+
+Score Step::evaluate(const nn::Batch& batch) {
+  const nn::Batch local = checked(batch);
+  const Executor::Job job{.batch = local,
+                          .microbatches = std::min(options_.microbatches, local.inputs.size(0)),
+                          .pass = {.training = false, .records = false, .frames = {{.key = options_.seed}}}};
+  const Tensor targets = count_targets(local);
+  const Tensor loss = raw::clone(Executor::run(model_, *layout_, job).loss);
+  layout_->sum_over_processes(loss);
+  return {loss.item(), targets.item()};
+}
+
+nn::Batch Step::checked(const nn::Batch& batch) const {
+  const auto& [inputs, targets, stage] = batch;
+  require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
+          "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
+  const Device device = layout_->mesh().world().device();
+  return {raw::move_to(inputs, device), raw::move_to(targets, device)};
+}
+
+// Eager, or by graph
+
+Step::Signature Step::signature_of(const nn::Batch& batch) const {
+  const ExpertParallel* experts = layout_->expert_parallel();
+  Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0, .mode = choice_.mode};
+  for (const Tensor& x : {batch.inputs, batch.targets}) signature.tensors.emplace_back(x.shape(), x.dtype());
+  for (const nn::ModuleBase* module : model_.modules()) {
+    std::ranges::copy(module->hooks(), std::back_inserter(signature.hooks));
+    signature.recomputed.push_back(module->recomputes());
+  }
+  return signature;
+}
+
+Step::Outputs Step::attempt(const nn::Batch& batch) {
+  choice_ = choose_graph_mode(model_, options_.graph);
+  if (Signature signature = signature_of(batch); signature != signature_ || choice_.mode == GraphMode::none) {
+    drop_graph();
+    Outputs outputs = launch(batch);
+    signature_ = std::move(signature);
+    return outputs;
+  }
+  if (!graph_) capture(batch);
+  raw::copy(batch.inputs, graph_inputs_.inputs);
+  raw::copy(batch.targets, graph_inputs_.targets);
+  optimizer_.zero_grad();
+  graph_.value().replay();
+  return graph_outputs_;
+}
+
+void Step::capture(const nn::Batch& batch) {
+  // A capture is cut wherever a hook that is not capturable fires, even one that does nothing.
+  std::vector<nn::HookHandle> cuts;
+  const ScopeExit remove_cuts([&] { std::ranges::for_each(cuts, &nn::HookHandle::remove); });
+  if (options_.graph == GraphMode::layer) {
+    const auto nothing = [](nn::Call& /*call*/) {};
+    for (nn::ModuleBase* block : model_.blocks()) {
+      cuts.push_back(block->add_hooks(
+          {.pre_forward = nothing, .pre_backward = nothing, .sees_gradients = false, .outermost = true}));
+    }
+  }
+  graph_inputs_ = {raw::empty_like(batch.inputs), raw::empty_like(batch.targets)};
+  graph_.emplace(batch.inputs.device(), [&] { graph_outputs_ = launch(graph_inputs_); });
+}
+
+void Step::drop_graph() {
+  graph_.reset();
+  graph_inputs_ = {};
+  graph_outputs_ = {};
+  signature_ = {};
+}
+
+// The step itself
+
+Tensor Step::count_targets(const nn::Batch& batch) const {
+  const Tensor& targets = batch.targets;
+  const Mesh& mesh = layout_->mesh();
+  if (is_floating(targets.dtype())) {
+    return Tensor::full({}, static_cast<double>(targets.size(0) * mesh.size(Mesh::data_axes())), DType::f32,
+                        targets.device());
+  }
+  const Tensor scored = sum(less(Tensor::full({}, -0.5, DType::f32, targets.device()), cast(targets, DType::f32)));
+  // Every stage counts the same samples, so only the first speaks.
+  if (mesh.index({Axis::stage}) > 0) raw::fill(scored, 0);
+  layout_->sum_over_processes(scored);
+  return scored;
+}
+
+Step::Outputs Step::launch(const nn::Batch& batch) {
+  require(batch.inputs.size(0) >= options_.microbatches, "Step: {} samples cannot make {} microbatches",
+          batch.inputs.size(0), options_.microbatches);
+  ExpertParallel* experts = layout_->expert_parallel();
+  const auto bounded = experts != nullptr ? experts->bound() : nullptr;
+  optimizer_.zero_grad();
+
+  const Tensor scale = 1 / clamp(count_targets(batch), 1, std::numeric_limits<float>::max());
+  const Executor::Job job{.batch = batch,
+                          .microbatches = options_.microbatches,
+                          .paired = options_.overlap && experts != nullptr,
+                          .pass = {.step = optimizer_.steps(), .frames = {{.key = options_.seed}}},
+                          .scale = scale};
+  const auto [loss, auxiliary] = Executor::run(model_, *layout_, job);
+
+  layout_->finish_gradients();
+  Outputs outputs{.sums = stack({loss * scale, auxiliary})};
+  layout_->sum_over_processes(outputs.sums);
+  Tensor overflowed;
+  if (experts != nullptr) {
+    outputs.excess = experts->excess();
+    overflowed = relu(max(outputs.excess, 0));
+  }
+  optimizer_.step(overflowed);
+  if (!balancer_.empty()) outputs.max_load = balancer_.finish_step(optimizer_.applied());
+  return outputs;
+}
+
+}  // namespace quern::dist

@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+
+#include <quern/dist/comm/transport.h>
+#include <quern/dist/world.h>
+
+namespace quern::dist {
+namespace {
+
+class ModelledTransport final : public Transport {
+ public:
+  explicit ModelledTransport(const LinkModel& link) : link_(link) {}
+
+  std::vector<std::string> share(const std::string& text) override { return std::vector(size, text); }
+
+ private:
+  std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) override {
+    return make_modelled_communicator(position, static_cast<int>(members.size()), stream, link_);
+  }
+
+  LinkModel link_;
+};
+
+/// Starting MPI takes a third of a second, which a lone process should not pay.
+bool has_launcher() {
+  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
+  if (is_set("OMPI_COMM_WORLD_SIZE") || is_set("PMIX_RANK") || is_set("PMI_RANK")) return true;
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  if (tasks != nullptr && std::string_view(tasks) != "1") {
+    reject("srun started {} tasks that cannot find each other: add --mpi=pmix", tasks);
+  }
+  return false;
+}
+
+}  // namespace
+
+Communicator& Transport::group(const std::vector<int>& members, std::string_view stream) {
+  const Stream queue = Stream::named(stream, device);
+  Communicator*& known = groups_[{members, queue.index()}];
+  if (known != nullptr) return *known;
+  require(std::ranges::count(members, rank) == 1 && std::ranges::min(members) >= 0 && std::ranges::max(members) < size,
+          "a group must hold the calling rank, {}, once, and only ranks below {}", rank, size);
+  const auto position = static_cast<int>(std::ranges::find(members, rank) - members.begin());
+  auto made = members.size() > 1 ? connect(members, position, queue) : make_modelled_communicator(0, 1, queue, {});
+  known = communicators_.emplace_back(std::move(made)).get();
+  return *known;
+}
+
+int World::rank() const { return transport_->rank; }
+
+int World::size() const { return transport_->size; }
+
+Device World::device() const { return transport_->device; }
+
+Communicator& World::group(const std::vector<int>& members, std::string_view stream) const {
+  return transport_->group(members, stream);
+}
+
+Communicator& World::everyone() const {
+  std::vector<int> members(size());
+  std::iota(members.begin(), members.end(), 0);
+  return group(members, "world");
+}
+
+std::vector<std::string> World::share(const std::string& text) const { return transport_->share(text); }
+
+void World::abort(int status) const {
+  std::fflush(nullptr);
+  transport_->end_other_ranks(status);
+  std::_Exit(status);
+}
+
+World init(Device device) {
+  static std::weak_ptr<Transport> running;
+  set_default_device(device);
+  if (!has_launcher()) return alone(device);
+  auto transport = running.lock();
+  if (!transport) running = transport = make_mpi_transport();
+  if (transport->device != device) {
+    require(!transport->has_groups(), "dist::init: this job already communicates on {}", transport->device);
+    if (device == Device::cuda) transport->use_gpu();
+    transport->device = device;
+  }
+  return World(transport);
+}
+
+World alone(Device device) { return modelled_world(0, 1, {}, device); }
+
+World modelled_world(int rank, int size, const LinkModel& link, Device device) {
+  require(rank >= 0 && rank < size, "there is no rank {} of {}", rank, size);
+  require(link.bytes_per_second > 0 && link.latency_us >= 0 && link.multiprocessors >= 0,
+          "a link needs a positive bandwidth, and no negative latency or multiprocessor count");
+  const auto transport = std::make_shared<ModelledTransport>(link);
+  transport->rank = rank;
+  transport->size = size;
+  transport->device = device;
+  return World(transport);
+}
+
+}  // namespace quern::dist

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <quern/dist/communicator.h>
+
+namespace quern::dist {
+
+class Transport;
+
+/// All the ranks of a job. It is a handle, and the job's connections close with the last copy.
+class World {
+ public:
+  explicit World(std::shared_ptr<Transport> transport) : transport_(std::move(transport)) {}
+
+  int rank() const;
+  int size() const;
+  Device device() const;
+
+  /// The communicator of these ranks, in this order, on the stream of that name. The first call for it waits for
+  /// all the members.
+  Communicator& group(const std::vector<int>& members, std::string_view stream) const;
+  Communicator& everyone() const;
+
+  /// Every rank's text, by rank. This is between hosts, and waits for them.
+  std::vector<std::string> share(const std::string& text) const;
+  /// Ends every rank now.
+  [[noreturn]] void abort(int status) const;
+
+ private:
+  std::shared_ptr<Transport> transport_;
+};
+
+/// Joins the job that mpirun or srun started, or makes one of a single rank. Chooses this rank's GPU, or its share of
+/// the cores, and makes `device` the default. Collectives use NCCL on a GPU and MPI on the CPU.
+/// A later call gives the same job, and may change its device until a group has been made.
+World init(Device device = default_device());
+
+/// A job of this process alone, whatever launched it.
+World alone(Device device = default_device());
+
+struct LinkModel {
+  double bytes_per_second = 200e9;  ///< that one rank can send
+  double latency_us = 10;
+  int multiprocessors = 8;  ///< that a collective keeps from other kernels
+};
+
+/// For benchmarks: this process plays `rank` of `size`. A collective holds its stream for the latency plus its bytes
+/// over the bandwidth, and the other ranks' data are copies of this one's. Its timings are modelled, and its losses
+/// mean nothing.
+World modelled_world(int rank, int size, const LinkModel& link, Device device = default_device());
+
+}  // namespace quern::dist
