@@ -4,7 +4,15 @@ subdir('metrics')
 
 trainers_lib = library(
   'quern-trainers',
-  config_sources + data_sources + metrics_sources,
+  config_sources + data_sources + metrics_sources + files(
+    'command_line.cpp',
+    'commands.cpp',
+    'failure.cpp',
+    'loop.cpp',
+    'run_folder.cpp',
+    'sample.cpp',
+    'trainer.cpp',
+  ),
   dependencies: [dist_dep, json_dep, dependency('yaml-cpp', include_type: 'system')],
   implicit_include_directories: false,
 )

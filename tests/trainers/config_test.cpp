@@ -22,7 +22,7 @@ TEST_F(ConfigTest, AbsentKeysTakeTheirDefaults) {
   EXPECT_THAT(config.optimizer.betas, ElementsAre(0.9, 0.95));
   EXPECT_EQ(config.optimizer.eps, 1e-8);
   EXPECT_EQ(config.lr_scheduler.type, Schedule::Type::cosine);
-  EXPECT_EQ(config.parallelism.sharding, Sharding::optim_grads_params);
+  EXPECT_EQ(config.parallelism.sharding, dist::Strategy::optim_grads_params);
   EXPECT_EQ(config.eval.batches, std::nullopt);
 }
 

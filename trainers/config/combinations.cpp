@@ -30,7 +30,9 @@ std::vector<Refusal> refusals(const Config& config, const Job& job) {
                                                : "training.steps";
   const bool wsd = scheduler.type == Schedule::Type::wsd;
   const bool untokenized = !data.tokenizer && has_files(data, FileKind::text);
+  const ParallelismConfig& layout = config.parallelism;
   const int64_t ranks = job.world_size.value_or(0);
+  const bool has_model = decoder.layers > 0;
 
   return {
       {config.model.from_pretrained && config.model.config,
@@ -70,12 +72,22 @@ std::vector<Refusal> refusals(const Config& config, const Job& job) {
       {steps && scheduler.warmup_steps + scheduler.decay_steps.value_or(0) > *steps,
        {"lr_scheduler.warmup_steps", "lr_scheduler.decay_steps", length},
        fmt::format("the warm-up and the decay do not fit into the run's {} steps", steps.value_or(0))},
-      {ranks > 0 && training.global_batch_size % ranks != 0,
+      {has_model && layout.ep > 1 && decoder.experts == 0,
+       {"parallelism.ep", "model.model_type"},
+       "this model has no experts to spread; set parallelism.ep: 1"},
+      {decoder.experts % layout.ep != 0,
+       {"parallelism.ep"},
+       fmt::format("it must divide the model's {} experts", decoder.experts)},
+      {has_model && layout.pp > 1 && layout.pp * layout.virtual_stages > decoder.layers,
+       {"parallelism.pp", "parallelism.virtual_stages", "model.num_hidden_layers"},
+       fmt::format("that makes more stages than the model's {} layers", decoder.layers)},
+      {ranks % (layout.pp * layout.dp_replicate) != 0 || ranks / (layout.pp * layout.dp_replicate) % layout.ep != 0,
+       {"parallelism.pp", "parallelism.dp_replicate", "parallelism.ep"},
+       fmt::format("their product must divide the number of ranks, which is {}", ranks)},
+      {ranks >= layout.pp && training.global_batch_size % (ranks / layout.pp) != 0,
        {"training.global_batch_size"},
-       fmt::format("it must be a multiple of the number of ranks, which is {}", ranks)},
-      {ranks % config.parallelism.dp_replicate != 0,
-       {"parallelism.dp_replicate"},
-       fmt::format("it must divide the number of ranks, which is {}", ranks)},
+       fmt::format("it must be a multiple of the number of ranks{}, which is {}", layout.pp > 1 ? " in a stage" : "",
+                   ranks / layout.pp)},
   };
 }
 

@@ -11,6 +11,7 @@
 #include <quern/core/device.h>
 #include <quern/core/dtype.h>
 #include <quern/core/schedule.h>
+#include <quern/dist/modes.h>
 #include <quern/nn/models/decoder_config.h>
 
 namespace quern::trainers {
@@ -19,9 +20,7 @@ enum class Tokenizer : uint8_t { bytes };
 enum class TokenType : uint8_t { uint16, uint32 };
 enum class DataFormat : uint8_t { automatic, text };
 enum class Recompute : uint8_t { none, full };
-enum class GraphMode : uint8_t { automatic, step, layer, none };
 enum class OptimizerType : uint8_t { adamw, sgd };
-enum class Sharding : uint8_t { no_shard, optim, optim_grads, optim_grads_params };
 
 struct RunConfig {
   std::filesystem::path dir;
@@ -35,6 +34,9 @@ struct ModelConfig {
   std::optional<std::filesystem::path> from_pretrained;
   std::optional<std::filesystem::path> config;
   std::vector<std::string> freeze;
+  std::optional<nn::Balancing> balancing;  ///< empty for auto
+  double bias_update_rate{};
+  double z_loss_coef{};
   std::map<std::string, std::string> inline_keys;  ///< Hugging Face's keys, each with its value as JSON
   nn::DecoderConfig decoder;                       ///< what all of the above comes to
 };
@@ -61,7 +63,7 @@ struct TrainingConfig {
   std::optional<DType> precision;           ///< empty for auto
   double max_grad_norm{};
   Recompute recompute{};
-  GraphMode cuda_graph{};
+  dist::GraphMode cuda_graph{};
 };
 
 struct OptimizerConfig {
@@ -85,8 +87,12 @@ struct SchedulerConfig {
 };
 
 struct ParallelismConfig {
-  Sharding sharding{};
+  dist::Strategy sharding{};
   int64_t dp_replicate{};
+  int64_t pp{};
+  int64_t virtual_stages{};
+  int64_t ep{};
+  bool overlap{};
 };
 
 struct CheckpointConfig {

@@ -7,6 +7,7 @@
 namespace quern::trainers {
 namespace {
 
+using dist::GraphMode;
 using types::Choice;
 using types::Count;
 using types::Flag;
@@ -53,11 +54,18 @@ std::vector<Key> run_keys(RunConfig& run) {
 }
 
 std::vector<Key> model_keys(ModelConfig& model) {
+  using enum nn::Balancing;
+  const Choice<std::optional<nn::Balancing>> balancing{
+      {"auto", std::nullopt}, {"aux", aux}, {"bias", bias}, {"none", none}};
   return {
       key("model.from_pretrained", model.from_pretrained, Path{{"a folder"}}, unset,
           "A Hugging Face model whose config and weights the run starts from."),
       key("model.config", model.config, Path{{"a file"}}, unset, "A Hugging Face config.json, for random weights."),
       key("model.freeze", model.freeze, List<Text>{{"a glob"}}, "[]", "Names of parameters that are not trained."),
+      key("model.balancing", model.balancing, balancing, "auto",
+          "How experts are kept evenly loaded; auto is bias for deepseek_v3, else aux times router_aux_loss_coef."),
+      key("model.bias_update_rate", model.bias_update_rate, Real{}, "1e-3", "How far a router's bias moves in a step."),
+      key("model.z_loss_coef", model.z_loss_coef, Real{}, "0", "Weighs a loss that keeps the routers' logits small."),
   };
 }
 
@@ -139,16 +147,22 @@ std::vector<Key> scheduler_keys(SchedulerConfig& scheduler) {
 }
 
 std::vector<Key> parallelism_keys(ParallelismConfig& parallelism) {
-  using enum Sharding;
-  const Choice<Sharding> sharding{{"no_shard", no_shard},
-                                  {"optim", optim},
-                                  {"optim_grads", optim_grads},
-                                  {"optim_grads_params", optim_grads_params}};
+  using enum dist::Strategy;
+  const Choice<dist::Strategy> sharding{{"no_shard", no_shard},
+                                        {"optim", optim},
+                                        {"optim_grads", optim_grads},
+                                        {"optim_grads_params", optim_grads_params}};
   return {
       key("parallelism.sharding", parallelism.sharding, sharding, "optim_grads_params",
           "What the ranks split among them: optimizer state, gradients, parameters."),
       key("parallelism.dp_replicate", parallelism.dp_replicate, Count{}, "1",
           "Groups of ranks that each hold a whole copy of the shards."),
+      key("parallelism.pp", parallelism.pp, Count{}, "1", "Pipeline stages."),
+      key("parallelism.virtual_stages", parallelism.virtual_stages, Count{}, "1",
+          "Chunks of the model on each stage; above 1, and with several stages, 1F1B is interleaved."),
+      key("parallelism.ep", parallelism.ep, Count{}, "1", "Ranks of a shard group over which the experts are spread."),
+      key("parallelism.overlap", parallelism.overlap, Flag{}, "true",
+          "With ep above 1, hides each microbatch's all-to-all under another's work (combined 1F1B)."),
   };
 }
 

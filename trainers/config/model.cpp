@@ -92,6 +92,12 @@ void default_to_bytes(json& object) {
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) object.emplace(key, nullptr);
 }
 
+void apply_balancing(ModelConfig& model) {
+  model.decoder.balancing = model.balancing.value_or(model.decoder.balancing);
+  model.decoder.bias_update_rate = static_cast<float>(model.bias_update_rate);
+  model.decoder.z_loss_coef = static_cast<float>(model.z_loss_coef);
+}
+
 }  // namespace
 
 void resolve_model(const std::vector<Value>& values, const std::string& sources, Config& config) {
@@ -111,6 +117,7 @@ void resolve_model(const std::vector<Value>& values, const std::string& sources,
     }
     check_names(values, object.value("model_type", json()));
     config.model.decoder = nn::hf::parse_config(dump(object));
+    apply_balancing(config.model);
   } catch (const nn::hf::ConfigError& error) {
     const auto given = config.origins.find("model." + error.key());
     if (given != config.origins.end()) reject("{}: model.{}", given->second, error.what());

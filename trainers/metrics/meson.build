@@ -1,1 +1,1 @@
-metrics_sources = files('metrics.cpp', 'progress.cpp')
+metrics_sources = files('metrics.cpp', 'progress.cpp', 'reporter.cpp', 'summary.cpp', 'timeline.cpp')

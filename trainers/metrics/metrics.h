@@ -18,6 +18,8 @@ struct StepMetrics {
   double tokens_per_sec = 0;  ///< of the whole job
   std::optional<double> mfu;  ///< a fraction; empty where the device's peak is unknown
   double peak_gib = 0;
+  std::optional<double> aux_loss;  ///< these two only for a mixture of experts
+  std::optional<double> max_load;
 };
 
 /// metrics.jsonl: one flat object per step, at full precision. JSON has no NaN or infinity, so they become null.

@@ -1,0 +1,53 @@
+#include <CLI/CLI.hpp>
+
+#include <quern/trainers/command_line.h>
+#include <quern/trainers/commands.h>
+#include <quern/trainers/config/config.h>
+#include <quern/trainers/failure.h>
+
+namespace quern::trainers {
+namespace {
+
+void add_config_words(CLI::App& command, std::vector<std::string>& words) {
+  command.add_option("CONFIG", words, "YAML files and section.key=value overrides; later ones win")->type_name("");
+}
+
+/// Throws an InputError for a bad command line.
+void parse_and_run(int argc, char** argv, const dist::World& world) {
+  CLI::App app("Trains a language model. Under mpirun or srun, it does so on every rank.", "train");
+  app.require_subcommand(0, 1);
+  std::vector<std::string> words;
+  add_config_words(app, words);
+
+  CLI::App& eval = *app.add_subcommand("eval", "Prints the validation loss");
+  add_config_words(eval, words);
+
+  CLI::App& keys = *app.add_subcommand("keys", "Lists every config key");
+  bool markdown = false;
+  keys.add_flag("--markdown", markdown, "As the tables of the reference page");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    if (world.rank() == 0) app.exit(help);
+    return;
+  } catch (const CLI::ParseError& error) {
+    together(world, [&] { reject("{}; see train --help", error.what()); });
+  }
+
+  if (keys) {
+    if (world.rank() == 0) fmt::print("{}", markdown ? config_reference() : config_help());
+  } else if (eval) {
+    evaluate(words, world);
+  } else {
+    train(words, world);
+  }
+}
+
+}  // namespace
+
+int run_command_line(int argc, char** argv) {
+  return exit_status_of([&](const dist::World& world) { parse_and_run(argc, argv, world); });
+}
+
+}  // namespace quern::trainers

@@ -1,0 +1,14 @@
+// What `train` can do. All ranks call each command; `words` are config files and overrides, as on the command line.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <quern/dist/world.h>
+
+namespace quern::trainers {
+
+void train(const std::vector<std::string>& words, const dist::World& world);
+void evaluate(const std::vector<std::string>& words, const dist::World& world);
+
+}  // namespace quern::trainers

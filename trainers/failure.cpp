@@ -1,0 +1,69 @@
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <optional>
+#include <thread>
+
+#include <quern/trainers/failure.h>
+
+namespace quern::trainers {
+namespace {
+
+/// All ranks have it, so they can leave in good order.
+class AgreedError : public Error {
+ public:
+  AgreedError(int status, const std::string& message) : Error(message), status_(status) {}
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
+
+int status_of(const std::exception& error) { return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1; }
+
+void print_error(std::string_view message) {
+  std::fflush(stdout);
+  fmt::print(stderr, "error: {}\n", message);
+}
+
+/// The others may be waiting in a collective, or about to fail alike. Higher ranks hold back, so that the first to
+/// speak has usually ended them by then.
+[[noreturn]] void abort_job(const dist::World& world, const std::exception& error) {
+  std::this_thread::sleep_for(std::chrono::duration<double>(world.rank() > 0 ? 1.5 + std::log2(world.rank()) / 4 : 0));
+  print_error(world.size() > 1 ? fmt::format("on rank {}: {}", world.rank(), error.what()) : error.what());
+  world.abort(status_of(error));
+}
+
+}  // namespace
+
+void together(const dist::World& world, const std::function<void()>& work) {
+  std::string own;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    own = fmt::format("{}{}", status_of(error), error.what());
+  }
+  const std::vector<std::string> all = world.share(own);
+  const auto first = std::ranges::find_if_not(all, &std::string::empty);
+  if (first == all.end()) return;
+  const std::string where =
+      std::ranges::count(all, *first) == world.size() ? "" : fmt::format("on rank {}: ", first - all.begin());
+  throw AgreedError(first->front() - '0', where + first->substr(1));
+}
+
+int exit_status_of(const std::function<void(const dist::World&)>& command) {
+  std::optional<dist::World> world;
+  try {
+    command(world.emplace(dist::init(Device::cpu)));
+    return 0;
+  } catch (const AgreedError& error) {
+    if (!world || world->rank() == 0) print_error(error.what());
+    return error.status();
+  } catch (const std::exception& error) {
+    if (world) abort_job(*world, error);
+    print_error(error.what());
+    return status_of(error);
+  }
+}
+
+}  // namespace quern::trainers

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include <quern/trainers/metrics/metrics.h>
+#include <quern/trainers/metrics/progress.h>
+#include <quern/trainers/trainer.h>
+
+namespace quern::trainers {
+
+/// Times the steps, and on rank 0 writes their metrics to the terminal and to `run.dir`.
+class Reporter {
+ public:
+  explicit Reporter(const Trainer& trainer);
+
+  /// Call it as each step ends. A skipped update is said aloud.
+  void count(const dist::StepReport& report);
+  /// Its speed is the mean over the steps counted since the last `log`.
+  StepMetrics measure(const dist::StepReport& report) const;
+  /// Restarts the clock, so whatever ran since `measure` is left out of the speed.
+  void log(const StepMetrics& metrics);
+  void note(std::string_view line);
+  /// Prints the run's result.
+  void conclude();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const Trainer& trainer_;
+  std::optional<MetricsFile> file_;
+  std::optional<Progress> progress_;
+  std::optional<double> peak_flops_;
+  Clock::time_point since_ = Clock::now();
+  int64_t steps_since_ = 0;
+  StepMetrics latest_;
+  StepMetrics best_;
+};
+
+}  // namespace quern::trainers

@@ -1,0 +1,68 @@
+#include <quern/trainers/metrics/summary.h>
+
+namespace quern::trainers {
+namespace {
+
+std::string rounded(int64_t count) {
+  const auto value = static_cast<double>(count);
+  if (count >= 1'000'000'000) return fmt::format("{:.2f}B", value / 1e9);
+  return count >= 1'000'000 ? fmt::format("{:.1f}M", value / 1e6) : fmt::format("{:.1f}k", value / 1e3);
+}
+
+std::string describe_model(nn::Decoder& model) {
+  int64_t all = 0;
+  int64_t trained = 0;
+  for (const nn::Parameter& parameter : model.parameters()) {
+    all += parameter.shape().numel();
+    trained += parameter.trainable() ? parameter.shape().numel() : 0;
+  }
+  const nn::DecoderConfig& config = model.config();
+  return fmt::format("{} parameters{}, {} layers of width {}{}, vocabulary {}", rounded(all),
+                     rounded(trained) != rounded(all) ? fmt::format(" ({} trained)", rounded(trained)) : "",
+                     config.layers, config.width, config.experts > 0 ? fmt::format(", {} experts", config.experts) : "",
+                     config.vocab_size);
+}
+
+std::string describe_data(const Dataset& dataset) {
+  const std::string held_out = dataset.validation ? rounded(dataset.validation->tokens()) : "none";
+  return fmt::format("{} tokens to train on, {} for validation", rounded(dataset.train.tokens()), held_out);
+}
+
+std::string describe_batch(const Trainer& trainer) {
+  const Config& config = trainer.config();
+  return fmt::format("{} steps of {} x {} tokens; a rank takes {} samples in {} microbatch{}", trainer.dataset().steps,
+                     config.training.global_batch_size, config.data.seq_len, trainer.samples(), trainer.microbatches(),
+                     trainer.microbatches() > 1 ? "es" : "");
+}
+
+std::string describe_layout(const Trainer& trainer) {
+  if (trainer.world().size() == 1) return "1 rank";
+  const ParallelismConfig& given = trainer.config().parallelism;
+  const bool overlaps = given.ep > 1 && given.overlap && trainer.microbatches() > 1;
+  return fmt::format("{} ranks = {} stages x {} replicas x {} shards; ep {}{}", trainer.world().size(), given.pp,
+                     given.dp_replicate, trainer.world().size() / given.pp / given.dp_replicate, given.ep,
+                     overlaps ? ", overlapped" : "");
+}
+
+std::string describe_device(const Trainer& trainer) {
+  const Device device = trainer.world().device();
+  const auto& [mode, reason] = trainer.graph_choice();
+  std::string graph = mode == dist::GraphMode::step ? "one graph a step" : "graphs cut into layers";
+  if (mode == dist::GraphMode::none) graph = "no graphs";
+  if (!reason.empty()) graph += ", because " + reason;
+  return fmt::format("{}, {}, {}", device_name(device), trainer.layout().dtype() == DType::f32 ? "fp32" : "bf16",
+                     graph);
+}
+
+}  // namespace
+
+std::string summarize(const Trainer& trainer) {
+  const double gib = static_cast<double>(memory_stats(trainer.world().device()).used) / (1 << 30);
+  return fmt::format(
+      "model   {}\ndata    {}\nbatch   {}\nlayout  {}\ndevice  {}\n"
+      "memory  {:.3g} GiB on this rank for weights, gradients and optimizer state\noutput  {}\n",
+      describe_model(trainer.model()), describe_data(trainer.dataset()), describe_batch(trainer),
+      describe_layout(trainer), describe_device(trainer), gib, trainer.config().run.dir.string());
+}
+
+}  // namespace quern::trainers

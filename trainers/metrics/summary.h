@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include <quern/trainers/trainer.h>
+
+namespace quern::trainers {
+
+/// What a run prints at its start: a line each for the model, data, batch, layout, device and output.
+std::string summarize(const Trainer& trainer);
+
+}  // namespace quern::trainers

@@ -1,0 +1,141 @@
+#include <algorithm>
+
+#include <quern/core/portable.h>
+#include <quern/nn/hf/weights.h>
+#include <quern/trainers/failure.h>
+#include <quern/trainers/trainer.h>
+
+namespace quern::trainers {
+namespace {
+
+Config load_words(const std::vector<std::string>& words) {
+  std::vector<std::filesystem::path> files;
+  std::vector<std::string> overrides;
+  for (const std::string& word : words) {
+    std::error_code unreadable;
+    if (word.find('=') == std::string::npos || std::filesystem::is_regular_file(word, unreadable)) {
+      files.emplace_back(word);
+    } else {
+      overrides.push_back(word);
+    }
+  }
+  return load_config(files, overrides);
+}
+
+/// Adds the key, and where it was given, to an InputError.
+void blaming(const Config& config, const std::string& key, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const InputError& error) {
+    reject("{}: {}", config.cite(key), error.what());
+  }
+}
+
+std::unique_ptr<nn::Decoder> build_model(const Config& config) {
+  auto model = std::make_unique<nn::Decoder>(config.model.decoder);
+  blaming(config, "model.freeze", [&] {
+    for (const std::string& glob : config.model.freeze) nn::freeze(*model, glob);
+    if (std::ranges::none_of(model->parameters(), &nn::Parameter::trainable)) reject("it leaves nothing to train");
+  });
+  if (const auto& folder = config.model.from_pretrained) {
+    blaming(config, "model.from_pretrained", [&] { nn::hf::check_weights(*model, *folder); });
+  }
+  for (nn::ModuleBase* block : model->blocks()) block->set_recompute(config.training.recompute == Recompute::full);
+  return model;
+}
+
+std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World& world) {
+  const Config& config = setup.config;
+  const ParallelismConfig& parallelism = config.parallelism;
+  const DType automatic = world.device() == Device::cuda ? DType::bf16 : DType::f32;
+  auto layout = dist::fully_shard(*setup.model, world,
+                                  {.strategy = parallelism.sharding,
+                                   .dp_replicate = static_cast<int>(parallelism.dp_replicate),
+                                   .pp = static_cast<int>(parallelism.pp),
+                                   .virtual_stages = static_cast<int>(parallelism.virtual_stages),
+                                   .ep = static_cast<int>(parallelism.ep),
+                                   .dtype = config.training.precision.value_or(automatic),
+                                   .seed = static_cast<uint64_t>(config.run.seed)});
+  if (const auto& folder = config.model.from_pretrained) nn::hf::load_weights(*setup.model, *folder);
+  if (world.device() == Device::cuda) nn::annotate_with_nvtx(*setup.model);
+  return layout;
+}
+
+std::unique_ptr<nn::Optimizer> make_optimizer(const Setup& setup) {
+  const OptimizerConfig& given = setup.config.optimizer;
+  const Schedule schedule = setup.config.lr_scheduler.over(setup.dataset.steps);
+  const double clip = setup.config.training.max_grad_norm;
+  const nn::Parameters parameters = setup.model->parameters();
+  if (given.type == OptimizerType::sgd) {
+    return std::make_unique<nn::Sgd>(parameters,
+                                     nn::SgdOptions{given.lr, given.momentum, given.weight_decay, clip, schedule});
+  }
+  return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{given.lr, given.betas[0], given.betas[1], given.eps,
+                                                                  given.weight_decay, clip, schedule});
+}
+
+}  // namespace
+
+Setup check_setup(const std::vector<std::string>& words, const dist::World& world) {
+  std::optional<Setup> setup;
+  together(world, [&] {
+    const Config config = load_words(words);
+    check_combinations(config, {.world_size = world.size()});
+    if (config.run.device == Device::cuda && gpu_count() == 0) {
+      reject("{} is cuda, but no GPU can be used here; set it to auto or cpu", config.cite("run.device"));
+    }
+    Dataset dataset = open_dataset(config);
+    check_combinations(config, {.steps = dataset.steps});
+    setup.emplace(Setup{config, std::move(dataset), build_model(config)});
+  });
+  return std::move(setup).value();
+}
+
+dist::World Trainer::join(const Config& config) {
+  settings().deterministic = config.run.deterministic;
+  settings().stress = config.debug.stress;
+  if (config.run.device) return dist::init(*config.run.device);
+  return dist::init(gpu_count() > 0 ? Device::cuda : Device::cpu);
+}
+
+Trainer::Trainer(Setup setup, const dist::World& world)
+    : setup_(std::move(setup)),
+      layout_(shard(setup_, world)),
+      optimizer_(make_optimizer(setup_)),
+      step_(model(), *optimizer_,
+            {.microbatches = microbatches(),
+             .overlap = config().parallelism.overlap,
+             .graph = config().training.cuda_graph,
+             .seed = static_cast<uint64_t>(config().run.seed)}) {}
+
+int64_t Trainer::samples() const {
+  return config().training.global_batch_size / layout_->mesh().size(dist::Mesh::data_axes());
+}
+
+int64_t Trainer::microbatches() const {
+  return ceil_div(samples(), config().training.micro_batch_size.value_or(samples()));
+}
+
+nn::Batch Trainer::batch_of(const Samples& source, int64_t index) {
+  const int64_t first =
+      index * config().training.global_batch_size + layout_->mesh().index(dist::Mesh::data_axes()) * samples();
+  source.read(first, samples(), host_batch_);
+  const Shape shape{samples(), config().data.seq_len};
+  return {Tensor::from_ints(host_batch_.inputs, shape, world().device()),
+          Tensor::from_ints(host_batch_.targets, shape, world().device())};
+}
+
+dist::StepResult Trainer::step(int64_t number) { return step_(batch_of(dataset().train, number - 1)); }
+
+std::optional<double> Trainer::validation_loss() {
+  const std::optional<Samples>& source = dataset().validation;
+  if (!source) return std::nullopt;
+  dist::Score total;
+  for (int64_t index = 0; index < dataset().validation_batches; ++index) {
+    const dist::Score score = step_.evaluate(batch_of(*source, index));
+    total = {total.loss + score.loss, total.targets + score.targets};
+  }
+  return total.loss / total.targets;
+}
+
+}  // namespace quern::trainers
