@@ -1,0 +1,31 @@
+schedule_tests = executable('schedule_tests', 'schedule_test.cpp', dependencies: [dist_dep, support_dep], kwargs: executable_options)
+test('schedules', schedule_tests, suite: 'dist', timeout: 600)
+
+dist_tests = executable(
+  'dist_tests',
+  files(
+    'communicator_test.cpp',
+    'experts_test.cpp',
+    'fsdp_test.cpp',
+    'layouts_test.cpp',
+    'models.cpp',
+    'pipeline_test.cpp',
+    'rig.cpp',
+    'sharded_hooks_test.cpp',
+    'step_test.cpp',
+  ),
+  dependencies: [dist_dep, support_dep],
+  kwargs: executable_options,
+)
+
+mpirun = find_program('mpirun')
+foreach ranks, filter : {'2': '-Layouts.*', '3': '-Layouts.*', '4': '-Layouts.*', '8': 'Layouts.*'}
+  test(
+    f'@ranks@ ranks',
+    mpirun,
+    args: ['--oversubscribe', '--allow-run-as-root', '-np', ranks, dist_tests, '--gtest_filter=' + filter],
+    suite: 'dist',
+    is_parallel: false,
+    timeout: 600,
+  )
+endforeach

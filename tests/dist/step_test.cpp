@@ -1,0 +1,126 @@
+#include <atomic>
+#include <cmath>
+#include <limits>
+
+#include <quern/core/raw.h>
+
+#include "models.h"
+#include "numerics.h"
+
+namespace quern::testing {
+namespace {
+
+using dist::GraphMode;
+
+TEST(Step, WeighsEveryScoredTokenAlikeHoweverTheBatchIsCut) {
+  if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
+  constexpr int64_t length = 500;
+  const MakeBatch uneven = [](int64_t step) {
+    const Tensor targets = random_ids({4, length}, step, 0, 37);
+    for (int64_t row = 0; const int64_t scored : {1, 7, 60, 500}) {
+      raw::fill(raw::slice(raw::slice(targets, 0, row, row + 1), 1, scored, length), -100);
+      ++row;
+    }
+    return nn::Batch{random_ids({4, length}, step + 100, 0, 37), targets};
+  };
+  const MakeModel model = decoder("llama", R"("num_hidden_layers": 2)");
+  const Outcome expected = reference(model, uneven);
+  EXPECT_TRUE(matches(train(dist::alone(), model, uneven, {.step = {.microbatches = 4}}), expected));
+  EXPECT_TRUE(matches(train(job(), model, uneven, {}), expected));
+  EXPECT_TRUE(matches(train(job(), model, uneven, {.shard = {.pp = 2}, .step = {.microbatches = 4}}), expected));
+}
+
+TEST(Step, TheFirstAdamWStepMovesWeightsByTheRateWithGraphsOnOrOff) {
+  for (const GraphMode graph : {GraphMode::none, GraphMode::step}) {
+    const Outcome outcome = train(
+        job(), [] { return layers(2); }, points,
+        {.step = {.graph = graph}, .steps = 1, .adamw = nn::AdamWOptions{.lr = 0.01, .eps = 1e-12, .weight_decay = 0}});
+    EXPECT_EQ(outcome.reports.front().update.step, 1);
+    for (const auto& [name, first] : outcome.first) {
+      for (size_t i = 0; i < first.size(); ++i)
+        EXPECT_NEAR(std::abs(outcome.last.at(name)[i] - first[i]), 0.01, 1e-6) << name;
+    }
+  }
+}
+
+TEST(Step, AllRanksSkipAnUpdateThatIsNotFiniteOnOneAndGiveUpAfterTen) {
+  const nn::Batch poisoned = points(2);
+  raw::fill(raw::slice(poisoned.targets, 0, samples - 1, samples), std::numeric_limits<double>::infinity());
+  const MakeModel model = [] { return layers(2); };
+  Training training(job(), model, {.step = {.graph = GraphMode::step}, .adamw = nn::AdamWOptions{}});
+  training.train_on(points(1));
+  const Weights before = weights_of(*training.model);
+  EXPECT_EQ(training.train_on(poisoned).update.skips_in_a_row, 1);
+  EXPECT_EQ(weights_of(*training.model), before);
+  EXPECT_EQ(training.train_on(points(3)).update.skips_in_a_row, 0);
+
+  Training unharmed(job(), model, {.adamw = nn::AdamWOptions{}});
+  for (const int64_t step : {1, 3}) unharmed.train_on(points(step));
+  EXPECT_EQ(weights_of(*training.model), weights_of(*unharmed.model));
+
+  for (int skips = 1; skips <= 10; ++skips) EXPECT_EQ(training.train_on(poisoned).update.skips_in_a_row, skips);
+  EXPECT_TRUE(fails_with("not finite in 10 steps in a row", [&] { training.train_on(poisoned); }));
+}
+
+TEST(Step, AGraphFollowsTheScheduleDropoutAndTokenCountsAcrossEvaluationsAndSaves) {
+  const auto run = [](GraphMode graph) {
+    const Schedule schedule{.type = Schedule::Type::cosine, .warmup_steps = 3, .total_steps = 7};
+    Training training(job(), decoder("gpt2"),
+                      {.shard = {.dtype = DType::bf16},
+                       .step = {.microbatches = 2, .graph = graph},
+                       .adamw = nn::AdamWOptions{.max_grad_norm = 1, .schedule = schedule}});
+    Outcome outcome;
+    for (int64_t step = 1; step <= 7; ++step) {
+      outcome.reports.push_back(training.train_on(tokens(step)));
+      if (step % 2 == 0)
+        outcome.reports.push_back({.loss = training.step->evaluate(training.share_of(tokens(99))).loss});
+      if (step % 3 == 1) outcome.last = weights_of(*training.model);
+    }
+    return outcome;
+  };
+  const Outcome eager = run(GraphMode::none);
+  EXPECT_TRUE(identical(run(GraphMode::step), eager));
+  EXPECT_TRUE(identical(run(GraphMode::layer), eager));
+}
+
+TEST(Step, AHookOnTheHostSeesEveryStepUnderAutomaticGraphs) {
+  const auto watch = [](GraphMode graph) {
+    Training training(job(), [] { return layers(3); }, {.step = {.graph = graph}});
+    std::vector<float> seen;
+    training.model->blocks()[1]->add_hooks(
+        {.post_forward = [&](nn::Call& call) { seen.push_back(sum(call.outputs[0]).item()); },
+         .pre_backward = [&](nn::Call& call) { seen.push_back(sum(call.outputs[0]).item()); }});
+    for (int64_t step = 1; step <= 4; ++step) training.train_on(points(step));
+    return std::pair(seen, training.step->graph_choice());
+  };
+  const auto [seen, choice] = watch(GraphMode::automatic);
+  EXPECT_EQ(seen.size(), 8);
+  EXPECT_EQ(seen, watch(GraphMode::none).first);
+  EXPECT_EQ(choice.mode, GraphMode::layer);
+  EXPECT_EQ(choice.reason, "a hook on layers.1 is not declared capturable");
+  EXPECT_TRUE(fails_with("cuda_graph is step, but a hook on layers.1", [&] { watch(GraphMode::step); }));
+}
+
+TEST(Step, ACapturableHookReadsValuesOnEveryReplay) {
+  Training training(job(), [] { return layers(2); }, {.step = {.graph = GraphMode::step}});
+  std::atomic<int> reads = 0;
+  const auto read = [&](nn::Call& call) {
+    call.outputs[0].when_ready([&](std::span<const float> /*values*/) { ++reads; });
+  };
+  training.model->add_hooks({.post_forward = read, .capturable = true});
+  for (int64_t step = 1; step <= 5; ++step) training.train_on(points(step));
+  synchronize();
+  EXPECT_EQ(reads, 5);
+}
+
+TEST(Step, AHookThatReplacesTensorsTurnsAutomaticGraphsOff) {
+  const MakeModel model = [] {
+    auto made = layers(2);
+    made->blocks()[0]->add_hooks({.post_forward = [](nn::Call& call) { call.outputs[0] = call.outputs[0] * 0.5; }});
+    return made;
+  };
+  EXPECT_TRUE(matches(train(job(), model, points, {.step = {}}), reference(model, points)));
+}
+
+}  // namespace
+}  // namespace quern::testing
