@@ -10,6 +10,8 @@ nn_lib = library(
     'models/attention.cpp',
     'models/decoder.cpp',
     'models/dialect.cpp',
+    'models/latent_attention.cpp',
+    'models/mixture.cpp',
     'models/mlp.cpp',
     'models/rotary.cpp',
     'module.cpp',

@@ -11,15 +11,35 @@ import json
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 STEPS, SEQUENCES, LENGTH = 3, 3, 13
 UNSCORED = -100
+
+SPARSE: dict[str, Any] = {
+    "vocab_size": 29,
+    "hidden_size": 12,
+    "intermediate_size": 10,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_experts_per_tok": 2,
+}
+DEEPSEEK: dict[str, Any] = SPARSE | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 7,
+    "qk_nope_head_dim": 4,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 5,
+    "moe_intermediate_size": 4,
+    "first_k_dense_replace": 1,
+}
 
 # Sharding pads each parameter to 64 elements. In llama and qwen3 the projections that can be fused need no padding
 # and so lie end to end; in qwen2 they do not.
@@ -80,8 +100,48 @@ MODELS: dict[str, dict[str, Any]] = {
         "embd_pdrop": 0.0,
         "resid_pdrop": 0.0,
     },
+    "mixtral": SPARSE | {"num_local_experts": 4},
+    "qwen3_moe": SPARSE
+    | {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 7,
+        "norm_topk_prob": False,
+    },
+    "deepseek_v3": DEEPSEEK
+    | {
+        "q_lora_rank": 9,
+        "attention_bias": True,
+        "rms_norm_eps": 1e-3,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 2,
+        "max_position_embeddings": 256,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 4.0,
+            "mscale": 0.7,
+            "mscale_all_dim": 1.2,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "deepseek_v3_plain": DEEPSEEK
+    | {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+    },
 }
-CLIPPED = {"qwen2", "gpt2"}
+CLIPPED = {"qwen2", "gpt2", "mixtral"}
 
 
 @dataclass(frozen=True)
@@ -109,14 +169,18 @@ class Batch:
 
 def make_model(family: str) -> Any:
     """Weights far from their usual start, so that no norm, bias or position can be ignored unnoticed."""
-    config = transformers.AutoConfig.for_model(
-        family, num_hidden_layers=2, bos_token_id=1, eos_token_id=2, **MODELS[family]
+    common = {"model_type": family, "num_hidden_layers": 2, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(**common | MODELS[family])
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, weight in model.named_parameters():
             is_gain = weight.ndim == 1 and name.endswith("weight")
             weight.normal_(mean=1.0 if is_gain else 0.0, std=0.25)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.1)
     return model
 
 
@@ -149,6 +213,13 @@ def train(model: Any, settings: Sgd | AdamW, batches: list[Batch], max_grad_norm
     return asdict(settings) | {"losses": losses, "grad_norms": norms}
 
 
+def save_weights(model: Any, path: Path) -> None:
+    """Under the names in a Hugging Face folder: in memory, transformers keeps a layer's experts fused."""
+    with TemporaryDirectory() as folder:
+        model.float().save_pretrained(folder)
+        save_file(load_file(Path(folder) / "model.safetensors"), path)
+
+
 def write_fixture(family: str) -> None:
     folder = FIXTURES / family
     shutil.rmtree(folder, ignore_errors=True)
@@ -164,12 +235,11 @@ def write_fixture(family: str) -> None:
     for name, settings in optimizers.items():
         model = copy.deepcopy(start).double()  # so that the tests' tolerance is spent on Quern's rounding alone
         record[name] = train(model, settings, batches, max_grad_norm)
-        weights = {key: weight.detach().float() for key, weight in model.named_parameters()}
-        save_file(weights, folder / f"{name}.safetensors")
+        save_weights(model, folder / f"{name}.safetensors")
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
     (folder / "training.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    for model_type in MODELS:
-        write_fixture(model_type)
+    for fixture in MODELS:
+        write_fixture(fixture)

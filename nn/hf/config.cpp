@@ -4,17 +4,13 @@
 #include <utility>
 
 #include <quern/nn/hf/config.h>
-#include <quern/nn/hf/config_reader.h>
+#include <quern/nn/hf/families.h>
 
 namespace quern::nn::hf {
 namespace {
 
 using nlohmann::json;
 
-constexpr int64_t max_width = 32768;
-constexpr int64_t max_mlp_width = int64_t{1} << 20;
-constexpr int64_t max_head_dim = 512;
-constexpr int64_t max_layers = 4096;
 constexpr int64_t max_vocab_size = int64_t{1} << 24;
 constexpr int64_t max_learned_positions = int64_t{1} << 24;
 
@@ -44,61 +40,11 @@ void require_whole_heads(const ConfigReader& in, const DecoderConfig& model, con
   if (model.width % model.heads != 0) in.refuse(heads_key, fmt::format("it must divide the width, {}", model.width));
 }
 
-/// The defaults in which the families that descend from Llama differ.
-struct Defaults {
-  int64_t vocab_size = 0;
-  int64_t mlp_width = 0;
-  int64_t max_positions = 0;
-  std::optional<int64_t> head_dim;  ///< absent: width over heads
-};
-
-void read_rotary_attention(ConfigReader& in, DecoderConfig& model, const Defaults& defaults) {
-  model.heads = in.integer("num_attention_heads", 32, 1, max_width);
-  model.key_heads = in.integer("num_key_value_heads", model.heads, 1, max_width);
-  if (model.heads % model.key_heads != 0) {
-    in.refuse("num_key_value_heads", fmt::format("it must divide num_attention_heads, which is {}", model.heads));
-  }
-  if (in.has("head_dim") || defaults.head_dim) {
-    model.head_dim = in.integer("head_dim", defaults.head_dim, 2, max_head_dim);
-    if (model.head_dim % 2 != 0) in.refuse("head_dim", "it must be even, because RoPE turns pairs");
-  } else {
-    model.head_dim = model.width / model.heads;
-    if (model.head_dim == 0 || model.head_dim % 2 != 0 || model.head_dim > max_head_dim) {
-      in.refuse("num_attention_heads",
-                fmt::format("with hidden_size {} that makes head_dim {}, and RoPE needs an even one from 2 to {}",
-                            model.width, model.head_dim, max_head_dim));
-    }
-    in.set("head_dim", model.head_dim);
-  }
-  model.max_positions = in.integer("max_position_embeddings", defaults.max_positions, 1, INT32_MAX);
-  model.rope = read_rope(in, model.head_dim, model.max_positions);
-  model.attention_scale = inverse_root(model.head_dim);
-  model.attention_dropout = in.dropout("attention_dropout", 0);
-}
-
-DecoderConfig read_rotary_decoder(ConfigReader& in, const Defaults& defaults) {
-  DecoderConfig model;
-  model.vocab_size = in.integer("vocab_size", defaults.vocab_size, 1, max_vocab_size);
-  model.width = in.integer("hidden_size", 4096, 1, max_width);
-  model.mlp_width = in.integer("intermediate_size", defaults.mlp_width, 1, max_mlp_width);
-  model.layers = in.integer("num_hidden_layers", 32, 1, max_layers);
-  model.activation = read_activation(in, "hidden_act", "silu");
-  model.norm_eps = static_cast<float>(in.number("rms_norm_eps", 1e-6, 1e-30, 1));
-  model.tie_embeddings = in.flag("tie_word_embeddings", false);
-  if (in.has("pad_token_id")) {  // a negative one counts from the end, as in PyTorch
-    const int64_t token = in.integer("pad_token_id", {}, -model.vocab_size, model.vocab_size - 1);
-    model.padding_token = token < 0 ? token + model.vocab_size : token;
-  }
-  read_rotary_attention(in, model, defaults);
-  return model;
-}
-
 void refuse_sliding_layers(ConfigReader& in, int64_t layers) {
-  const bool enabled = in.flag("use_sliding_window", false);
-  const bool has_window = in.has("sliding_window") || !in.object().contains("sliding_window");
+  const bool has_window = has_sliding_window(in);
   const bool reached = in.integer("max_window_layers", 28, 0, INT32_MAX) < layers;
   if (!in.has("layer_types")) {
-    if (enabled && has_window && reached) in.lacks("use_sliding_window", false, "sliding-window attention");
+    if (has_window && reached) in.lacks("use_sliding_window", false, "sliding-window attention");
     return;
   }
   const json types = in.peek("layer_types");
@@ -180,6 +126,9 @@ constexpr std::array families{
     FamilyEntry{"qwen2", "Qwen2ForCausalLM", Family::qwen2, read_qwen2},
     FamilyEntry{"qwen3", "Qwen3ForCausalLM", Family::qwen3, read_qwen3},
     FamilyEntry{"gpt2", "GPT2LMHeadModel", Family::gpt2, read_gpt2},
+    FamilyEntry{"mixtral", "MixtralForCausalLM", Family::mixtral, read_mixtral},
+    FamilyEntry{"qwen3_moe", "Qwen3MoeForCausalLM", Family::qwen3_moe, read_qwen3_moe},
+    FamilyEntry{"deepseek_v3", "DeepseekV3ForCausalLM", Family::deepseek_v3, read_deepseek_v3},
 };
 
 const FamilyEntry& read_family(ConfigReader& in) {
@@ -217,6 +166,58 @@ DecoderConfig read_model(ConfigReader& in) {
 }
 
 }  // namespace
+
+DecoderConfig read_decoder(ConfigReader& in, const Defaults& defaults) {
+  DecoderConfig model;
+  model.vocab_size = in.integer("vocab_size", defaults.vocab_size, 1, max_vocab_size);
+  model.width = in.integer("hidden_size", defaults.width, 1, max_width);
+  model.mlp_width = in.integer("intermediate_size", defaults.mlp_width, 1, max_mlp_width);
+  model.layers = in.integer("num_hidden_layers", defaults.layers, 1, max_layers);
+  model.activation = read_activation(in, "hidden_act", "silu");
+  model.norm_eps = static_cast<float>(in.number("rms_norm_eps", defaults.norm_eps, 1e-30, 1));
+  model.tie_embeddings = in.flag("tie_word_embeddings", false);
+  if (in.has("pad_token_id")) {  // a negative one counts from the end, as in PyTorch
+    const int64_t token = in.integer("pad_token_id", {}, -model.vocab_size, model.vocab_size - 1);
+    model.padding_token = token < 0 ? token + model.vocab_size : token;
+  }
+  model.heads = in.integer("num_attention_heads", defaults.heads, 1, max_width);
+  model.key_heads = in.integer("num_key_value_heads", model.heads, 1, max_width);
+  if (model.heads % model.key_heads != 0) {
+    in.refuse("num_key_value_heads", fmt::format("it must divide num_attention_heads, which is {}", model.heads));
+  }
+  model.max_positions = in.integer("max_position_embeddings", defaults.max_positions, 1, INT32_MAX);
+  model.attention_dropout = in.dropout("attention_dropout", 0);
+  return model;
+}
+
+int64_t read_rotated_dim(ConfigReader& in, const std::string& key, std::optional<int64_t> fallback) {
+  const int64_t dim = in.integer(key, fallback, 2, max_head_dim);
+  if (dim % 2 != 0) in.refuse(key, "it must be even, because RoPE turns pairs");
+  return dim;
+}
+
+DecoderConfig read_rotary_decoder(ConfigReader& in, const Defaults& defaults) {
+  DecoderConfig model = read_decoder(in, defaults);
+  if (in.has("head_dim") || defaults.head_dim) {
+    model.head_dim = read_rotated_dim(in, "head_dim", defaults.head_dim);
+  } else {
+    model.head_dim = model.width / model.heads;
+    if (model.head_dim == 0 || model.head_dim % 2 != 0 || model.head_dim > max_head_dim) {
+      in.refuse("num_attention_heads",
+                fmt::format("with hidden_size {} that makes head_dim {}, and RoPE needs an even one from 2 to {}",
+                            model.width, model.head_dim, max_head_dim));
+    }
+    in.set("head_dim", model.head_dim);
+  }
+  model.rope = read_rope(in, model.head_dim, model.max_positions, defaults.rope_theta);
+  model.attention_scale = inverse_root(model.head_dim);
+  return model;
+}
+
+bool has_sliding_window(ConfigReader& in) {
+  const bool has_size = !in.is_null("sliding_window");
+  return in.flag("use_sliding_window", false) && has_size;
+}
 
 DecoderConfig parse_config(std::string_view text) {
   ConfigReader in(parse_object(text, "the model config"));

@@ -33,6 +33,8 @@ class ConfigReader {
   /// The value as it stands, or null.
   nlohmann::json peek(const std::string& key);
   bool has(const std::string& key) { return !peek(key).is_null(); }
+  /// Whether the key is given, as null.
+  bool is_null(const std::string& key) { return !has(key) && object_.contains(key); }
   void set(const std::string& key, nlohmann::json value);
   void drop(const std::string& key);
   /// Moves the value of `alias` to `key`.
@@ -56,6 +58,8 @@ class ConfigReader {
 };
 
 /// Reads either spelling of the RoPE keys, and leaves the older one, which every version of transformers reads.
-RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions);
+RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions, double default_theta);
+/// What latent attention multiplies its scores by, to make up for RoPE's scaling. Call it after `read_rope`.
+double latent_score_gain(ConfigReader& config);
 
 }  // namespace quern::nn::hf

@@ -14,7 +14,11 @@ using nlohmann::json;
 
 constexpr const char* index_name = "model.safetensors.index.json";
 
-int64_t bytes_of(const Parameter& parameter, DType dtype) { return parameter.shape().numel() * size_of(dtype); }
+DType stored_dtype(const Parameter& parameter, DType dtype) { return parameter.is_state() ? DType::f32 : dtype; }
+
+int64_t bytes_of(const Parameter& parameter, DType dtype) {
+  return parameter.shape().numel() * size_of(stored_dtype(parameter, dtype));
+}
 
 std::vector<Parameters> split_into_files(const Parameters& parameters, const ExportOptions& options) {
   std::vector<Parameters> files;
@@ -33,7 +37,9 @@ std::vector<Parameters> split_into_files(const Parameters& parameters, const Exp
 
 void write_tensors(const fs::path& path, const Parameters& parameters, DType dtype) {
   std::vector<safetensors::Entry> entries;
-  for (const Parameter& parameter : parameters) entries.push_back({parameter.name(), parameter.shape(), dtype});
+  for (const Parameter& parameter : parameters) {
+    entries.push_back({parameter.name(), parameter.shape(), stored_dtype(parameter, dtype)});
+  }
   safetensors::Writer writer(path, entries, {{"format", "pt"}});
   for (const Parameter& parameter : parameters) writer.write(parameter.full().values());
   writer.commit();
@@ -81,9 +87,16 @@ void remove_other_weights(const fs::path& folder, const std::set<std::string>& k
 
 }  // namespace
 
+bool can_export(const DecoderConfig& config) {
+  return config.experts == 0 || config.balancing != Balancing::bias || config.family == Family::deepseek_v3;
+}
+
 void export_model(Decoder& model, const fs::path& folder, const ExportOptions& options) {
   require(is_floating(options.dtype), "weights cannot be exported as {}", options.dtype);
   require(!model.config().json.empty(), "only a model whose config comes from hf::parse_config can be exported");
+  if (!can_export(model.config())) {
+    reject("a model with balancing: bias cannot be exported, because in transformers only deepseek_v3 has that bias");
+  }
   if (!options.writes) {
     for (const Parameter& parameter : model.parameters()) parameter.full();
     return;
@@ -92,6 +105,7 @@ void export_model(Decoder& model, const fs::path& folder, const ExportOptions& o
   remove_other_weights(folder, write_weights(model.parameters(), folder, options));
   json config = json::parse(model.config().json);
   config["dtype"] = config["torch_dtype"] = options.dtype == DType::f32 ? "float32" : "bfloat16";
+  if (model.config().prediction_layers > 0) config["num_nextn_predict_layers"] = 0;
   write_json(folder / "config.json", config);
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 
 #include <fmt/format.h>
@@ -7,6 +8,7 @@
 #include <quern/core/io/safetensors.h>
 #include <quern/nn/hf/config_reader.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/nn/moe/experts.h>
 
 namespace quern::nn::hf {
 namespace {
@@ -49,6 +51,13 @@ std::string without_base(const std::string& name) {
   return has_base ? name.substr(name.find('.') + 1) : name;
 }
 
+/// With its experts fused, Mixtral names their layer as the other families do.
+std::string with_plain_mlp(std::string name) {
+  constexpr std::string_view own = ".block_sparse_moe.";
+  const size_t at = name.find(own);
+  return at == std::string::npos ? name : name.replace(at, own.size(), ".mlp.");
+}
+
 /// Constants that older versions of transformers saved among the weights.
 bool is_stale_buffer(std::string_view name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
@@ -70,23 +79,31 @@ class Weights {
     for (const fs::path& file : weight_files(folder)) files_.emplace_back(file);
     for (const safetensors::Reader& file : files_) {
       for (const auto& [name, tensor] : file.tensors()) {
-        if (is_stale_buffer(name)) continue;
+        if (is_stale_buffer(name) || tensor.numel == 0) continue;
         if (!unclaimed_.emplace(name, &tensor).second) reject("{} is in two files of {}", name, folder.string());
       }
     }
     for (const ModuleBase* module : model.modules()) {
       for (const auto& [name, parameter] : module->own_parameters()) claim(name, parameter);
+      if (const auto* experts = dynamic_cast<const Experts*>(module)) claim_fused(*experts);
+    }
+    if (const auto* decoder = dynamic_cast<const Decoder*>(&model)) {
+      skip_prediction_layers(decoder->config());
+      if (!can_export(decoder->config())) excuse_biases(model.parameters());
     }
     check(model.parameters());
   }
 
+  const Notes& notes() const { return notes_; }
+
   std::vector<float> read(const Parameter& parameter, int64_t first, int64_t count) const {
     const std::vector<Source>& sources = sources_.at(parameter.name());
     std::vector<float> values(count);
-    sources.front().tensor->read(first, values);
+    if (sources.empty()) return values;
+    sources.front().read(first, values);
     for (const Source& twin : std::span(sources).subspan(1)) {
       std::vector<float> other(count);
-      twin.tensor->read(first, other);
+      twin.read(first, other);
       if (other != values) {
         reject("{} and {} differ in {}, but the model ties them; set tie_word_embeddings to false",
                sources.front().name, twin.name, folder_.string());
@@ -98,12 +115,58 @@ class Weights {
  private:
   struct Source {
     std::string name;
-    const StoredTensor* tensor;
+    const StoredTensor* tensor = nullptr;
+    Shape shape;         ///< that the tensor must have
+    int64_t offset = 0;  ///< of the parameter within it
+
+    void read(int64_t first, std::span<float> out) const { tensor->read(offset + first, out); }
   };
 
+  std::optional<Source> take(const std::string& name, const Shape& shape) {
+    for (const std::string& spelling :
+         {name, without_base(name), with_plain_mlp(name), without_base(with_plain_mlp(name))}) {
+      if (const auto found = unclaimed_.extract(spelling)) return Source{spelling, found.mapped(), shape};
+    }
+    return {};
+  }
+
   void claim(const std::string& name, const Parameter& parameter) {
-    const auto found = unclaimed_.extract(unclaimed_.contains(name) ? name : without_base(name));
-    if (found) sources_[parameter.name()].push_back({found.key(), found.mapped()});
+    if (const auto source = take(name, parameter.shape())) sources_[parameter.name()].push_back(*source);
+  }
+
+  /// A fused tensor holds some of each expert's matrices, one expert after another.
+  void claim_fused(const Experts& experts) {
+    for (const auto& [name, first, count] : {std::tuple{"gate_up_proj", 0, 2}, {"down_proj", 2, 1}}) {
+      const Parameter& sample = experts.parameters_of(0)[first];
+      if (sources_.contains(sample.name())) continue;
+      const Shape& matrix = sample.shape();
+      auto source = take(experts.path() + "." + name, {experts.count(), count * matrix[0], matrix[1]});
+      if (!source) continue;
+      for (int64_t i = 0; i < experts.count() * count; ++i, source->offset += matrix.numel()) {
+        sources_[experts.parameters_of(i / count)[first + i % count].name()].push_back(*source);
+      }
+    }
+  }
+
+  void skip_prediction_layers(const DecoderConfig& config) {
+    for (int64_t layer = config.layers; layer < config.layers + config.prediction_layers; ++layer) {
+      const std::string prefix = fmt::format("model.layers.{}.", layer);
+      // Without its own projection it is an ordinary layer, of which the config has too few.
+      if (!unclaimed_.contains(prefix + "eh_proj.weight")) return;
+      const size_t skipped =
+          std::erase_if(unclaimed_, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+      notes_.push_back(
+          fmt::format("skipped the {} tensors of {}*, a multi-token prediction layer, which Quern does not train",
+                      skipped, prefix));
+    }
+  }
+
+  void excuse_biases(const Parameters& parameters) {
+    int64_t absent = 0;
+    for (const Parameter& parameter : parameters) {
+      if (parameter.is_state() && sources_.try_emplace(parameter.name()).second) ++absent;
+    }
+    if (absent > 0) notes_.push_back(fmt::format("{} has no router biases, so they start at zero", folder_.string()));
   }
 
   void check(const Parameters& parameters) const {
@@ -115,12 +178,12 @@ class Weights {
         missing.push_back(parameter.name());
         continue;
       }
-      for (const auto& [name, tensor] : sources_.at(parameter.name())) {
+      for (const auto& [name, tensor, shape, offset] : sources_.at(parameter.name())) {
+        if (offset > 0) continue;  // a fused tensor is checked once
         if (!tensor->is_readable()) {
           unreadable.push_back(fmt::format("{} is {}", name, tensor->dtype));
-        } else if (!std::ranges::equal(tensor->shape, parameter.shape())) {
-          misshapen.push_back(
-              fmt::format("{} is [{}] and not {}", name, fmt::join(tensor->shape, ", "), parameter.shape()));
+        } else if (!std::ranges::equal(tensor->shape, shape)) {
+          misshapen.push_back(fmt::format("{} is [{}] and not {}", name, fmt::join(tensor->shape, ", "), shape));
         }
       }
     }
@@ -138,13 +201,14 @@ class Weights {
   std::vector<safetensors::Reader> files_;
   std::map<std::string, const StoredTensor*> unclaimed_;
   std::map<std::string, std::vector<Source>> sources_;  ///< by parameter; a tied one may be stored under each name
+  Notes notes_;
 };
 
 }  // namespace
 
-void check_weights(ModuleBase& model, const fs::path& folder) { const Weights checked(model, folder); }
+Notes check_weights(ModuleBase& model, const fs::path& folder) { return Weights(model, folder).notes(); }
 
-void load_weights(ModuleBase& model, const fs::path& folder) {
+Notes load_weights(ModuleBase& model, const fs::path& folder) {
   const Weights weights(model, folder);
   for (const Parameter& parameter : model.parameters()) {
     const Tensor& master = parameter.shard().master;
@@ -152,6 +216,7 @@ void load_weights(ModuleBase& model, const fs::path& folder) {
     parameter.assign_shard(Tensor::from(values, master.shape(), master.device()));
     synchronize(master.device());  // else queued copies could hold the whole shard in host memory
   }
+  return weights.notes();
 }
 
 }  // namespace quern::nn::hf

@@ -46,13 +46,15 @@ void scale_llama3(ConfigReader& rope, Rotation& rotation) {
   }
 }
 
+double yarn_gain(double factor, double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; }
+
+double read_weight(ConfigReader& rope, const char* key) { return rope.has(key) ? rope.number(key, {}, 0, 1e6) : 0; }
+
 double yarn_amplitude(ConfigReader& rope, double factor) {
-  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; };
-  const auto weight = [&](const char* key) { return rope.has(key) ? rope.number(key, {}, 0, 1e6) : 0; };
-  const double above = weight("mscale");
-  const double below = weight("mscale_all_dim");
+  const double above = read_weight(rope, "mscale");
+  const double below = read_weight(rope, "mscale_all_dim");
   if (rope.has("attention_factor")) return rope.positive("attention_factor", {});
-  return above > 0 && below > 0 ? gain(above) / gain(below) : gain(1);
+  return above > 0 && below > 0 ? yarn_gain(factor, above) / yarn_gain(factor, below) : yarn_gain(factor, 1);
 }
 
 void scale_yarn(ConfigReader& rope, Rotation& rotation) {
@@ -111,10 +113,10 @@ ConfigReader take_rope_keys(ConfigReader& config) {
   return ConfigReader(keys, parent);
 }
 
-double read_theta(ConfigReader& config, ConfigReader& rope) {
+double read_theta(ConfigReader& config, ConfigReader& rope, double fallback) {
   const bool nested = rope.has("rope_theta");
   ConfigReader& holder = nested ? rope : config;
-  const double theta = holder.positive("rope_theta", 10000);
+  const double theta = holder.positive("rope_theta", fallback);
   if (theta <= 1) holder.refuse("rope_theta", "it must be above 1");
   if (config.positive("rope_theta", theta) != theta) {
     config.refuse("rope_theta", fmt::format("rope_parameters gives {}; set it there alone", theta));
@@ -125,12 +127,12 @@ double read_theta(ConfigReader& config, ConfigReader& rope) {
 
 }  // namespace
 
-RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions) {
+RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions, double default_theta) {
   ConfigReader rope = take_rope_keys(config);
   for (ConfigReader* holder : {&config, &rope}) holder->lacks("partial_rotary_factor", 1, "RoPE over part of a head");
   for (const char* key : {"full_attention", "sliding_attention"}) rope.lacks(key, nullptr, "RoPE by layer type");
 
-  Rotation rotation{.theta = read_theta(config, rope), .max_positions = max_positions};
+  Rotation rotation{.theta = read_theta(config, rope, default_theta), .max_positions = max_positions};
   for (int64_t i = 0; i < head_dim; i += 2) {
     rotation.frequencies.push_back(std::pow(rotation.theta, -static_cast<double>(i) / static_cast<double>(head_dim)));
   }
@@ -145,6 +147,12 @@ RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positio
 
   return {.frequencies = {rotation.frequencies.begin(), rotation.frequencies.end()},
           .amplitude = static_cast<float>(rotation.amplitude)};
+}
+
+double latent_score_gain(ConfigReader& config) {
+  if (!config.has("rope_scaling")) return 1;
+  ConfigReader rope(config.peek("rope_scaling"), "rope_scaling");
+  return std::pow(yarn_gain(rope.positive("factor", {}), read_weight(rope, "mscale_all_dim")), 2);
 }
 
 }  // namespace quern::nn::hf

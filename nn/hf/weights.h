@@ -3,24 +3,32 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include <quern/nn/models/decoder.h>
 
 namespace quern::nn::hf {
 
+/// Lines for the user, each about something that loading passes over.
+using Notes = std::vector<std::string>;
+
 /// Throws an InputError that lists the missing, unexpected, wrong-shaped and quantized tensors.
 /// It reads only the files' headers, and the model need not have memory yet.
-void check_weights(ModuleBase& model, const std::filesystem::path& folder);
+Notes check_weights(ModuleBase& model, const std::filesystem::path& folder);
 
 /// Checks, and then sets every parameter of a model that has memory. All processes call it, and each reads only the
 /// elements that it holds.
-void load_weights(ModuleBase& model, const std::filesystem::path& folder);
+Notes load_weights(ModuleBase& model, const std::filesystem::path& folder);
 
 struct ExportOptions {
-  DType dtype = DType::f32;
+  DType dtype = DType::f32;                ///< routers' biases stay f32
   bool writes = true;                      ///< true on just one process; the others may return before it has finished
   int64_t max_file_bytes = 5'000'000'000;  ///< a tensor is never split, so one that is larger gets a file of its own
 };
+
+/// False if the experts balance by a bias that the family lacks in transformers, which would then route differently.
+bool can_export(const DecoderConfig& config);
 
 /// Writes config.json and the weights, in place of any that `folder` holds. All processes call it, and gather one
 /// parameter at a time.

@@ -19,7 +19,7 @@ SelfAttention::SelfAttention(const DecoderConfig& config, std::shared_ptr<Rotary
       qkv_(*this, config.width, qkv_parts(config), input_projection(config, config.qkv_bias)),
       out_(add<Linear>(Dialect::of(config).attention_out, config.heads * config.head_dim, config.width,
                        output_projection(config, config.attention_out_bias))) {
-  if (config.family == Family::qwen3) {
+  if (config.family == Family::qwen3 || config.family == Family::qwen3_moe) {
     query_norm_ = add_parameter("q_norm.weight", {config.head_dim}, Init::constant(1));
     key_norm_ = add_parameter("k_norm.weight", {config.head_dim}, Init::constant(1));
   }

@@ -1,18 +1,32 @@
+#include <algorithm>
+
 #include <quern/nn/models/attention.h>
 #include <quern/nn/models/decoder.h>
 #include <quern/nn/models/dialect.h>
-#include <quern/nn/models/mlp.h>
+#include <quern/nn/models/latent_attention.h>
+#include <quern/nn/models/mixture.h>
 
 namespace quern::nn {
 namespace {
 
+ResidualModule& add_attention(ModuleBase& block, const char* name, const DecoderConfig& config,
+                              const std::shared_ptr<RotaryTable>& rotary) {
+  if (config.latent) return block.add<LatentAttention>(name, config, *config.latent, rotary);
+  return block.add<SelfAttention>(name, config, rotary);
+}
+
+ResidualModule& add_mlp(ModuleBase& block, const char* name, const DecoderConfig& config, int64_t layer) {
+  if (std::ranges::binary_search(config.sparse_layers, layer)) return block.add<Mixture>(name, config);
+  return block.add<Mlp>(name, config, config.mlp_width);
+}
+
 class Block final : public Module {
  public:
-  Block(const DecoderConfig& config, const Dialect& names, const std::shared_ptr<RotaryTable>& rotary)
+  Block(const DecoderConfig& config, const Dialect& names, int64_t layer, const std::shared_ptr<RotaryTable>& rotary)
       : attention_norm_(add_norm(*this, names.attention_norm, config)),
-        attention_(add<SelfAttention>(names.attention, config, rotary)),
+        attention_(add_attention(*this, names.attention, config, rotary)),
         mlp_norm_(add_norm(*this, names.mlp_norm, config)),
-        mlp_(add<Mlp>("mlp", config, config.mlp_width)) {
+        mlp_(add_mlp(*this, names.mlp, config, layer)) {
     declare_capturable();
   }
 
@@ -28,11 +42,17 @@ class Block final : public Module {
   ResidualModule& mlp_;
 };
 
-/// Multiplications per token, which is what a link's cost counts.
-double matrix_elements(ModuleBase& module) {
+/// For each token, which is what a link's cost counts. A token meets only the experts that it chooses.
+double multiplications_in(ModuleBase& link, const DecoderConfig& config) {
   double count = 0;
-  for (const Parameter& parameter : module.parameters()) {
-    if (parameter.shape().rank() > 1) count += static_cast<double>(parameter.shape().numel());
+  for (const ModuleBase* module : link.modules()) {
+    int64_t elements = 0;
+    for (const auto& [name, parameter] : module->own_parameters()) {
+      if (parameter.shape().rank() > 1) elements += parameter.shape().numel();
+    }
+    if (const auto* experts = dynamic_cast<const Experts*>(module))
+      elements = elements / experts->count() * config.routing.k;
+    count += static_cast<double>(elements);
   }
   return count;
 }
@@ -58,9 +78,11 @@ Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
   add_link({embed, positions ? std::vector<ModuleBase*>{&tokens, positions} : std::vector<ModuleBase*>{&tokens}, 0});
 
   const auto rotary = positions ? nullptr : std::make_shared<RotaryTable>(config_.rope);
-  for (Block& block : add_list<Block>(names.blocks, config_.layers, config_, names, rotary)) {
-    add_link(
-        {[&block](const Tensor& x, const Batch& /*batch*/) { return block(x); }, {&block}, matrix_elements(block)});
+  for (int64_t layer = 0; layer < config_.layers; ++layer) {
+    auto& block = add<Block>(fmt::format("{}.{}", names.blocks, layer), config_, names, layer, rotary);
+    add_link({[&block](const Tensor& x, const Batch& /*batch*/) { return block(x); },
+              {&block},
+              multiplications_in(block, config_)});
   }
 
   Module& norm = add_norm(*this, names.final_norm, config_);
@@ -68,12 +90,14 @@ Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
                                       : add<LanguageHead>("lm_head", config_.vocab_size, config_.width, init);
   add_link({[&norm, &head](const Tensor& x, const Batch& batch) { return head(norm(x), batch.targets); },
             {&norm, &head},
-            matrix_elements(head)});
+            multiplications_in(head, config_)});
   declare_capturable();
 }
 
 double Decoder::flops_per_token(int64_t seq_len) const {
-  auto multiplications = static_cast<double>(config_.layers * config_.heads * config_.head_dim * seq_len);
+  const int64_t value_dim = config_.latent ? config_.latent->value_dim : config_.head_dim;
+  double multiplications =
+      static_cast<double>(config_.layers * config_.heads * (config_.head_dim + value_dim) * seq_len) / 2;
   for (const Link& link : links()) multiplications += link.cost;
   return 6 * multiplications;
 }

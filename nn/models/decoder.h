@@ -13,7 +13,8 @@ class Decoder final : public Chain {
 
   const DecoderConfig& config() const { return config_; }
   Shape link_shape(const Batch& batch) const override { return batch.inputs.shape().inserted(-1, config_.width); }
-  /// Of forward and backward together, counting causal attention as half of the square.
+  /// Of forward and backward together, counting causal attention as half of the square, and only the experts that a
+  /// token chooses.
   double flops_per_token(int64_t seq_len) const;
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,24 @@ enum class Balancing : uint8_t { aux, bias, none };
 struct RopeConfig {
   std::vector<float> frequencies;  ///< radians per position, for each pair of a head; empty for learned positions
   float amplitude = 1;             ///< scales the cosines and sines, as YaRN does
+};
+
+/// See LatentAttention. Of a query or key head's `head_dim`, RoPE turns the last `rotated_dim`.
+struct LatentConfig {
+  int64_t query_rank = 0;  ///< 0: the queries have no latent vector
+  int64_t key_value_rank = 0;
+  int64_t rotated_dim = 0;
+  int64_t value_dim = 0;
+  bool interleaved = false;  ///< RoPE's pairs are neighbours
+};
+
+/// See RouterOptions.
+struct RoutingConfig {
+  int64_t k = 0;
+  int64_t groups = 1;
+  int64_t kept_groups = 1;
+  bool normalize = true;
+  float scale = 1;
 };
 
 /// What the decoder is built from, in one vocabulary for every family.
@@ -31,6 +50,7 @@ struct DecoderConfig {
 
   Activation activation = Activation::silu;
   RopeConfig rope;
+  std::optional<LatentConfig> latent;
   float norm_eps = 0;
   float attention_scale = 0;
   float init_std = 0;
@@ -45,9 +65,17 @@ struct DecoderConfig {
   float residual_dropout = 0;
 
   int64_t experts = 0;  ///< routed ones, in each layer that has them; 0 for a dense model
+  int64_t shared_experts = 0;
+  int64_t expert_width = 0;
+  std::vector<int64_t> sparse_layers;  ///< those that have experts, in order
+  RoutingConfig routing;
   Balancing balancing = Balancing::aux;
+  float aux_loss_coef = 0;
   float bias_update_rate = 1e-3F;
   float z_loss_coef = 0;
+
+  /// DeepSeek's multi-token layers, which follow the others in a pretrained folder. They are not built.
+  int64_t prediction_layers = 0;
 
   /// The config.json from which transformers builds this same model.
   std::string json;

@@ -5,6 +5,7 @@
 namespace quern::nn {
 
 Dialect Dialect::of(const DecoderConfig& config) {
+  if (config.family == Family::mixtral) return {.mlp = "block_sparse_moe"};
   if (config.family != Family::gpt2) return {};
   return {.tokens = "transformer.wte",
           .positions = "transformer.wpe",

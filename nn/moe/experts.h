@@ -20,6 +20,7 @@ class Experts final : public ModuleOf<Tensor(const Tensor& x, const Tensor& chos
       : Experts(count, width, hidden_width, init, Names()) {}
 
   int64_t count() const { return std::ssize(experts_); }
+  /// Its gate, up and down.
   const Parameters& parameters_of(int64_t expert) const { return experts_[expert]; }
 
   /// From now on only `count` experts are used, and `chosen` counts from `first`; a negative id chooses none.

@@ -1,6 +1,7 @@
 // The tiny models that scripts/make_fixtures.py records.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <string_view>
 
@@ -8,6 +9,9 @@
 #include <quern/nn/hf/config.h>
 
 namespace quern::testing {
+
+inline constexpr std::array fixture_names{"llama",   "qwen2",     "qwen3",       "gpt2",
+                                          "mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v3_plain"};
 
 /// Tests run in the project's root.
 inline std::filesystem::path fixture(std::string_view family) {

@@ -105,6 +105,46 @@ TEST(HfConfig, MathsThatWeLackIsRefusedByName) {
   expect_refused("gpt2", R"("add_cross_attention": true)", "add_cross_attention");
 }
 
+TEST(HfConfig, TheExpertCountHasThreeSpellings) {
+  for (const char* family : {"mixtral", "qwen3_moe", "deepseek_v3"}) {
+    for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+      const DecoderConfig model = parse(family, fmt::format(R"("{}": 32)", key));
+      EXPECT_EQ(model.experts, 32);
+      EXPECT_EQ(model.json, parse(family, R"("num_experts": 32)").json);
+      expect_refused(family, fmt::format(R"("{}": 1000000)", key), key);
+    }
+  }
+  expect_refused("mixtral", R"("num_experts": 4, "num_local_experts": 8)", "num_experts", "num_local_experts");
+}
+
+TEST(HfConfig, TheFamiliesWithExpertsHaveTheirOwnDefaults) {
+  const DecoderConfig mixtral = parse("mixtral", "");
+  EXPECT_EQ(std::tuple(mixtral.experts, mixtral.routing.k, mixtral.norm_eps), std::tuple(8, 2, 1e-5F));
+  EXPECT_EQ(mixtral.rope.frequencies, parse("llama", R"("rope_theta": 1e6)").rope.frequencies);
+  EXPECT_EQ(mixtral.balancing, Balancing::aux);
+  EXPECT_EQ(parse("deepseek_v3", "").balancing, Balancing::bias);
+  EXPECT_FALSE(parse("qwen3_moe", "").routing.normalize);
+  EXPECT_TRUE(parse("qwen3_moe", R"("norm_topk_prob": true)").routing.normalize);
+  EXPECT_EQ(parse("deepseek_v3", R"("num_hidden_layers": 3)").experts, 0);
+}
+
+TEST(HfConfig, ExpertsThatWeLackOrThatCannotBeAreRefusedByName) {
+  expect_refused("mixtral", R"("sliding_window": 4096)", "sliding_window");
+  expect_refused("mixtral", R"("router_jitter_noise": 0.01)", "router_jitter_noise");
+  expect_refused("mixtral", R"("hidden_act": "gelu")", "hidden_act", "silu");
+  expect_refused("mixtral", R"("num_experts_per_tok": 9)", "num_experts_per_tok", "1 to 8");
+  expect_refused("qwen3_moe", R"("use_sliding_window": true)", "use_sliding_window");
+  expect_refused("qwen3_moe", R"("mlp_only_layers": [0, -1])", "mlp_only_layers");
+  expect_refused("deepseek_v3", R"("scoring_func": "softmax")", "scoring_func");
+  expect_refused("deepseek_v3", R"("topk_method": "greedy")", "topk_method");
+  expect_refused("deepseek_v3", R"("moe_layer_freq": 2)", "moe_layer_freq");
+  expect_refused("deepseek_v3", R"("num_key_value_heads": 8)", "num_key_value_heads");
+  expect_refused("deepseek_v3", R"("qk_rope_head_dim": 7)", "qk_rope_head_dim", "even");
+  expect_refused("deepseek_v3", R"("head_dim": 128)", "head_dim", "64");
+  expect_refused("deepseek_v3", R"("n_group": 7)", "n_group", "256 experts");
+  expect_refused("deepseek_v3", R"("n_group": 64, "topk_group": 1)", "num_experts_per_tok", "only 4");
+}
+
 TEST(HfConfig, AnInactiveFeatureIsAccepted) {
   EXPECT_NO_THROW(parse("qwen2", R"("use_sliding_window": false, "sliding_window": 64, "max_window_layers": 2)"));
   EXPECT_NO_THROW(parse("qwen2", R"("use_sliding_window": true, "max_window_layers": 32)"));

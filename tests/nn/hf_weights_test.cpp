@@ -1,6 +1,7 @@
 #include <fstream>
 
 #include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
 
 #include <quern/core/io/safetensors.h>
 #include <quern/core/raw.h>
@@ -16,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 using ::testing::AllOf;
 using testing::config_in;
+using ::testing::ElementsAre;
 using testing::fixture;
 using ::testing::HasSubstr;
 using testing::identical;
@@ -74,7 +76,7 @@ class HfWeights : public ::testing::Test {
 };
 
 TEST_F(HfWeights, AnExportHasTransformersNamesAndTheMasterWeights) {
-  for (const char* family : {"llama", "qwen2", "qwen3", "gpt2"}) {
+  for (const char* family : testing::fixture_names) {
     export_fixture(family, {});
     const safetensors::Reader ours(folder / "model.safetensors");
     const safetensors::Reader theirs(fixture(family) / "model.safetensors");
@@ -83,7 +85,9 @@ TEST_F(HfWeights, AnExportHasTransformersNamesAndTheMasterWeights) {
       EXPECT_EQ(ours.at(name).shape, tensor.shape) << name;
       EXPECT_EQ(ours.at(name).values(), tensor.values()) << name;
     }
-    EXPECT_EQ(config_in(folder.path()).json, config_in(fixture(family)).json);
+    auto config = nlohmann::json::parse(config_in(fixture(family)).json);
+    if (config.contains("num_nextn_predict_layers")) config["num_nextn_predict_layers"] = 0;
+    EXPECT_EQ(config_in(folder.path()).json, config.dump(2));
   }
 }
 
@@ -139,6 +143,74 @@ TEST_F(HfWeights, OlderFilesLoad) {
   llama["model.layers.0.self_attn.rotary_emb.inv_freq"] = Tensor::zeros({4});
   save(llama);
   expect_loads("llama");
+}
+
+TEST_F(HfWeights, FusedExpertsLoad) {
+  Named fused;
+  const Named weights = weights_of("mixtral");
+  for (const auto& [name, tensor] : weights) {
+    if (name.find("block_sparse_moe") == std::string::npos) fused[name] = tensor;
+  }
+  for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
+    const auto fuse = [&](const std::vector<std::string>& names) {
+      Tensors parts;
+      for (int expert = 0; expert < 4; ++expert) {
+        for (const std::string& name : names) {
+          parts.push_back(weights.at(fmt::format("{}block_sparse_moe.experts.{}.{}.weight", layer, expert, name)));
+        }
+      }
+      return reshape(concat(parts), {4, -1, parts.front().size(1)});
+    };
+    const std::string mlp = fmt::format("{}mlp.", layer);
+    fused[mlp + "gate.weight"] = weights.at(fmt::format("{}block_sparse_moe.gate.weight", layer));
+    fused[mlp + "experts.gate_up_proj"] = fuse({"w1", "w3"});
+    fused[mlp + "experts.down_proj"] = fuse({"w2"});
+  }
+  save(fused);
+  expect_loads("mixtral");
+
+  fused["model.layers.1.mlp.experts.down_proj"] = Tensor::zeros({4, 10, 12});
+  save(fused);
+  expect_refused("mixtral",
+                 ::testing::EndsWith("shape: model.layers.1.mlp.experts.down_proj is [4, 10, 12] and not [4, 12, 10]"));
+}
+
+TEST_F(HfWeights, TheMultiTokenLayerIsSkippedAloudButAnOrdinaryOneIsNot) {
+  Named weights = weights_of("deepseek_v3");
+  weights["model.layers.2.input_layernorm.weight"] = Tensor::zeros({12});
+  save(weights);
+  expect_refused("deepseek_v3", HasSubstr("unexpected: model.layers.2."));
+
+  weights["model.layers.2.eh_proj.weight"] = Tensor::zeros({12, 24});
+  save(weights);
+  Decoder model(config_in(fixture("deepseek_v3")));
+  EXPECT_THAT(check_weights(model, folder.path()), ElementsAre(HasSubstr("2 tensors of model.layers.2.*")));
+  EXPECT_THAT(check_weights(model, fixture("deepseek_v3")), ElementsAre());
+  expect_loads("deepseek_v3");
+}
+
+TEST_F(HfWeights, RouterBiasesAreExportedUnrounded) {
+  export_fixture("deepseek_v3", {.dtype = DType::bf16});
+  const std::string name = "model.layers.1.mlp.gate.e_score_correction_bias";
+  EXPECT_EQ(safetensors::Reader(folder / "model.safetensors").at(name).values(),
+            weights_of("deepseek_v3").at(name).values());
+}
+
+TEST_F(HfWeights, ABiasThatTheFamilyLacksStartsAtZeroAndIsNotExported) {
+  DecoderConfig config = config_in(fixture("mixtral"));
+  EXPECT_TRUE(can_export(config));
+  config.balancing = Balancing::bias;
+  EXPECT_FALSE(can_export(config));
+  Decoder model(config);
+  initialize(model);
+  EXPECT_THAT(load_weights(model, fixture("mixtral")), ElementsAre(HasSubstr("no router biases")));
+  EXPECT_THAT([&] { export_model(model, folder.path()); }, ThrowsMessage<InputError>(HasSubstr("balancing")));
+  EXPECT_EQ(file_count(), 0);
+
+  Named weights = weights_of("deepseek_v3");
+  weights.erase("model.layers.1.mlp.gate.e_score_correction_bias");
+  save(weights);
+  expect_refused("deepseek_v3", HasSubstr("missing: model.layers.1.mlp.gate.e_score_correction_bias"));
 }
 
 TEST_F(HfWeights, ATiedWeightLoadsUnderEitherNameOrBothIfTheyAgree) {

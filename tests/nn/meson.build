@@ -3,6 +3,7 @@ nn_tests = executable(
   files(
     'hf_config_test.cpp',
     'hf_weights_test.cpp',
+    'moe_test.cpp',
     'transformers_test.cpp',
   ),
   dependencies: [nn_dep, json_dep, support_dep],

@@ -25,7 +25,12 @@ std::vector<float> change(std::vector<float> after, const std::vector<float>& be
   return after;
 }
 
-class MatchesTransformers : public ::testing::TestWithParam<std::string> {
+DecoderConfig without_balancing(DecoderConfig config) {
+  config.balancing = Balancing::none;
+  return config;
+}
+
+class MatchesTransformers : public ::testing::TestWithParam<const char*> {
  protected:
   MatchesTransformers() {
     initialize(model);
@@ -61,7 +66,7 @@ class MatchesTransformers : public ::testing::TestWithParam<std::string> {
 
   const std::filesystem::path folder = testing::fixture(GetParam());
   const json record = json::parse(MappedFile(folder / "training.json").text());
-  Decoder model{testing::config_in(folder)};
+  Decoder model{without_balancing(testing::config_in(folder))};
 };
 
 TEST_P(MatchesTransformers, AfterThreeSgdSteps) {
@@ -86,7 +91,7 @@ TEST_P(MatchesTransformers, AfterThreeAdamWSteps) {
   expect_same_updates("adamw.safetensors");
 }
 
-INSTANTIATE_TEST_SUITE_P(Family, MatchesTransformers, ::testing::Values("llama", "qwen2", "qwen3", "gpt2"),
+INSTANTIATE_TEST_SUITE_P(Family, MatchesTransformers, ::testing::ValuesIn(testing::fixture_names),
                          [](const auto& test) { return test.param; });
 
 }  // namespace
