@@ -1,7 +1,7 @@
 #include <CLI/CLI.hpp>
 
 #include <quern/trainers/command_line.h>
-#include <quern/trainers/commands.h>
+#include <quern/trainers/commands/commands.h>
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/failure.h>
 

@@ -1,12 +1,12 @@
+subdir('commands')
 subdir('config')
 subdir('data')
 subdir('metrics')
 
 trainers_lib = library(
   'quern-trainers',
-  config_sources + data_sources + metrics_sources + files(
+  command_sources + config_sources + data_sources + metrics_sources + files(
     'command_line.cpp',
-    'commands.cpp',
     'failure.cpp',
     'loop.cpp',
     'run_folder.cpp',

@@ -1,6 +1,5 @@
 #include <quern/nn/hf/weights.h>
-#include <quern/trainers/commands.h>
-#include <quern/trainers/failure.h>
+#include <quern/trainers/commands/commands.h>
 #include <quern/trainers/loop.h>
 #include <quern/trainers/metrics/summary.h>
 #include <quern/trainers/run_folder.h>
@@ -29,18 +28,6 @@ void train(const std::vector<std::string>& words, const dist::World& world) {
     const std::string text = write_sample(trainer);
     if (speaks) fmt::print("\nA sample:\n\n{}\n", text);
   }
-}
-
-void evaluate(const std::vector<std::string>& words, const dist::World& world) {
-  Setup setup = check_setup(words, world);
-  together(world, [&] {
-    if (!setup.dataset.validation)
-      reject("there is nothing to evaluate on; give data.validation or data.validation_fraction");
-  });
-  const dist::World on_device = Trainer::join(setup.config);
-  Trainer trainer(std::move(setup), on_device);
-  const double loss = trainer.validation_loss().value_or(0);
-  if (world.rank() == 0) fmt::print("validation loss {:.6f}\n", loss);
 }
 
 }  // namespace quern::trainers

@@ -1,0 +1,4 @@
+command_sources = files(
+  'eval.cpp',
+  'train.cpp',
+)
