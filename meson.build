@@ -27,7 +27,7 @@ subdir('nn')
 subdir('dist')
 subdir('trainers')
 
-executable('train', train_main, dependencies: trainers_dep, link_language: 'cpp')
+train = executable('train', train_main, dependencies: trainers_dep, link_language: 'cpp')
 
 if get_option('tests')
   subdir('tests')

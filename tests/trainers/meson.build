@@ -10,3 +10,22 @@ trainers_tests = executable(
   kwargs: executable_options,
 )
 test('trainers', trainers_tests, suite: 'trainers', workdir: meson.project_source_root(), timeout: 600)
+
+train_tests = executable(
+  'train_tests',
+  files(
+    'run_train.cpp',
+    'train_test.cpp',
+  ),
+  dependencies: [core_dep, support_dep, json_dep],
+  kwargs: executable_options,
+)
+test(
+  'train',
+  train_tests,
+  depends: train,
+  suite: 'trainers',
+  workdir: meson.project_source_root(),
+  is_parallel: false,
+  timeout: 600,
+)

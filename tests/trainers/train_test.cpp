@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <regex>
+#include <set>
+
+#include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
+
+#include "compare.h"
+#include "run_train.h"
+
+namespace quern::testing {
+namespace {
+
+using ::testing::HasSubstr;
+
+const std::string sgd = "optimizer.type=sgd optimizer.lr=0.5 checkpoint.export_hf=true ";
+const std::string mixture = "model.model_type=mixtral model.num_local_experts=4 model.num_hidden_layers=4 ";
+
+class Train : public TrainTest {
+ protected:
+  /// Runs `words` on one rank, and compares each tensor's update and each step's figures with those in runs/run.
+  void expect_one_rank_agrees(const std::string& words) const {
+    ASSERT_EQ(train(words + " run.dir=one").status, 0);
+    ASSERT_EQ(train(words + " run.dir=start optimizer.lr=0").status, 0);
+    const auto actual = exported();
+    const auto expected = exported("one");
+    for (const auto& [name, start] : exported("start")) {
+      const auto update = [&](std::vector<float> values) {
+        std::ranges::transform(values, start, values.begin(), std::minus());
+        return values;
+      };
+      const double rounding = 0x1p-23 * std::sqrt(std::inner_product(start.begin(), start.end(), start.begin(), 0.0));
+      EXPECT_TRUE(close(update(actual.at(name)), update(expected.at(name)), 1e-4, rounding)) << name;
+    }
+    const Record last = metrics().back();
+    for (const char* key : {"step", "tokens", "train/loss", "train/grad_norm", "val/loss"}) {
+      EXPECT_NEAR(last.at(key) / metrics("one").back().at(key), 1, 1e-4) << key;
+    }
+  }
+};
+
+TEST_F(Train, LearnsAndWritesItsMetricsAndASample) {
+  const Finished run = train("training.steps=205 logging.interval=50 eval.interval=120 run.sample_tokens=60");
+  EXPECT_TRUE(says_once(run, 0, "finished 205 steps"));
+  EXPECT_THAT(run.output.substr(run.output.find("sample:")), HasSubstr(" make "));
+  std::vector<double> logged;
+  std::vector<double> evaluated;
+  for (const Record& record : metrics()) {
+    logged.push_back(record.at("step"));
+    if (record.contains("val/loss")) evaluated.push_back(record.at("step"));
+    EXPECT_EQ(record.at("tokens"), record.at("step") * 12 * 16);
+  }
+  EXPECT_EQ(logged, (std::vector<double>{50, 100, 120, 150, 200, 205}));
+  EXPECT_EQ(evaluated, (std::vector<double>{120, 205}));
+  EXPECT_LT(metrics().back().at("val/loss"), 0.7);
+}
+
+TEST_F(Train, ItsResolvedConfigRunsAgainToTheSameBits) {
+  ASSERT_EQ(train("checkpoint.export_hf=true optimizer.lr=3e-3").status, 0);
+  ASSERT_EQ(
+      shell(launcher() + " runs/run/config.yaml run.dir=again training.cuda_graph=none training.recompute=full").status,
+      0);
+  EXPECT_EQ(exported("again"), exported());
+}
+
+TEST_F(Train, AnExportEvaluatesToTheRunsLastLoss) {
+  ASSERT_EQ(train("checkpoint.export_hf=true").status, 0);
+  const Finished run =
+      shell(launcher(2) + " eval run.yaml run.dir=none model.from_pretrained=runs/run/hf data.tokenizer=bytes");
+  EXPECT_TRUE(says_once(run, 0, fmt::format("validation loss {:.6f}", metrics().back().at("val/loss")).substr(0, 20)));
+}
+
+TEST_F(Train, ThreeShardedRanksMatchOne) {
+  ASSERT_TRUE(says_once(train(sgd + "training.micro_batch_size=3", 3), 0, "finished 4 steps"));
+  expect_one_rank_agrees(sgd);
+}
+
+TEST_F(Train, StagesExpertsOverlapAndGraphsTogetherMatchOneRankAndLeaveNoProcess) {
+  const std::string layout =
+      "parallelism.pp=2 parallelism.virtual_stages=2 parallelism.ep=2 training.micro_batch_size=2";
+  ASSERT_TRUE(says_once(train(sgd + mixture + layout + " training.cuda_graph=step", 4), 0, "finished 4 steps"));
+  EXPECT_EQ(shell("cd / && readlink /proc/*/cwd | grep -cF \"$OLDPWD\"").output, "0\n");
+  expect_one_rank_agrees(sgd + mixture);
+  for (const char* key : {"train/aux_loss", "moe/max_load"})
+    EXPECT_NEAR(metrics().back().at(key) / metrics("one").back().at(key), 1, 1e-4);
+}
+
+TEST_F(Train, ATraceShowsEveryStreamWithModulesAndMicrobatches) {
+  ASSERT_EQ(train(mixture + "parallelism.ep=2 training.micro_batch_size=3 logging.trace_steps=[3]", 2).status, 0);
+  const auto trace = nlohmann::json::parse(read("runs/run/trace-step3-rank1.json"));
+  std::set<std::string> names;
+  for (const auto& event : trace.at("traceEvents"))
+    names.insert(event.at("ph") == "M" ? event.at("args").at("name") : event.at("name"));
+  EXPECT_THAT(names, ::testing::IsSupersetOf({"compute", "gather", "reduce", "experts", "all_to_all",
+                                              "forward 1: lm_head", "backward 0: model.layers.2.self_attn"}));
+}
+
+TEST_F(Train, RefusesABadConfigOnceAndBeforeAnyWork) {
+  EXPECT_TRUE(says_once(train("optimizer.lrr=1", 2), 2, "optimizer.lr?"));
+  EXPECT_TRUE(says_once(train("training.global_batch_size=7", 2), 2, "multiple of the number of ranks"));
+  EXPECT_TRUE(says_once(train("parallelism.pp=3"), 2, "more stages than"));
+  EXPECT_TRUE(says_once(train(mixture + "parallelism.ep=3"), 2, "4 experts"));
+  EXPECT_TRUE(says_once(train("parallelism.ep=2"), 2, "no experts"));
+  EXPECT_TRUE(says_once(train("model.freeze=nothing"), 2, "model.freeze"));
+  EXPECT_TRUE(says_once(train("data.train=absent.txt"), 2, "absent.txt"));
+  EXPECT_TRUE(says_once(train("--frobnicate"), 2, "--frobnicate"));
+  EXPECT_FALSE(exists(folder / "runs"));
+}
+
+TEST_F(Train, NamesTheOneRankThatLacksItsData) {
+  const std::string command =
+      fmt::format("{0} run.yaml : -np 1 {1} run.yaml data.train=absent.txt", launcher(2), launcher());
+  EXPECT_TRUE(says_once(shell(command), 2, "on rank 2: "));
+}
+
+TEST_F(Train, SaysWhichUpdatesItSkipsAndGivesUpAfterTen) {
+  const Finished run = train("training.steps=50 optimizer.type=sgd optimizer.lr=1e30 training.max_grad_norm=0", 2);
+  EXPECT_TRUE(says_once(run, 1, "not finite in 10 steps in a row"));
+  EXPECT_TRUE(says_once(run, 1, "step 4: the gradient is not finite"));
+}
+
+class TwoHosts : public Train {
+ protected:
+  void SetUp() override {
+    if (shell("unshare --map-root-user --net --pid --mount-proc --fork true").status != 0)
+      GTEST_SKIP() << "this system allows no namespaces";
+  }
+  Finished train_on_both(const std::string& words) const {
+    return shell(fmt::format("'{}' {} run.yaml {}", std::filesystem::absolute("tests/trainers/two_hosts").string(),
+                             launcher(), words));
+  }
+};
+
+TEST_F(TwoHosts, MatchOneRankOverTcp) {
+  const Finished run = train_on_both(sgd + mixture + "parallelism.ep=2 training.micro_batch_size=1");
+  ASSERT_TRUE(says_once(run, 0, "finished 4 steps"));
+  std::smatch bytes;
+  ASSERT_TRUE(std::regex_search(run.output, bytes, std::regex(R"((\d+) bytes crossed)")));
+  EXPECT_GT(std::stoll(bytes[1]), 1'000'000);
+  expect_one_rank_agrees(sgd + mixture);
+}
+
+TEST_F(TwoHosts, MustShareTheRunFolder) {
+  EXPECT_TRUE(says_once(train_on_both("run.dir=local/run"), 2, "must be shared by all hosts"));
+}
+
+}  // namespace
+}  // namespace quern::testing
