@@ -10,10 +10,12 @@ struct Region {
   std::function<Tensors(const Tensors&)> function;
   Pass pass;
   std::vector<std::pair<Saved, std::shared_ptr<GradientSlot>>> inputs;
+  std::shared_ptr<Tensors> output_gradients;
 
-  void operator()(const Tensors& gradients, Slots /*dx*/) {
+  void operator()(const Tensors& /*dy*/, Slots /*dx*/) {
     const auto tape = pass.tape = std::make_shared<Tape>();
     {
+      const Tensors gradients = std::move(*output_gradients);
       Tensors arguments;
       for (const auto& [value, slot] : inputs) arguments.push_back((*value).with_origin({.slot = slot}));
       const PassScope scope(pass);
@@ -51,8 +53,12 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
     outputs = function(inputs);
   }
   region.function = std::move(function);
-  // Recorded even if no input wants a gradient: the function may use parameters.
-  return Tape::current()->add_op("recompute", inputs, outputs, std::move(region));
+  const auto gradients = region.output_gradients = std::make_shared<Tensors>(outputs.size());
+  // The function may use parameters or add an auxiliary loss, so it runs again whatever its inputs want and its outputs
+  // get. Hence two ops: the first has no outputs, and so always runs.
+  const auto tape = Tape::current();
+  tape->add_op("recompute", inputs, {}, std::move(region));
+  return tape->add_op("recompute", {}, outputs, [gradients](const Tensors& dy, Slots /*dx*/) { *gradients = dy; });
 }
 
 }  // namespace quern

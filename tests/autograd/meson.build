@@ -7,6 +7,7 @@ autograd_tests = executable(
     'op_edges_test.cpp',
     'ops_test.cpp',
     'routing_test.cpp',
+    'tape_test.cpp',
   ),
   dependencies: [autograd_dep, support_dep],
   kwargs: executable_options,
