@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <optional>
@@ -31,6 +32,11 @@ void require_fraction(const char* name, double value) {
   require(value >= 0 && value < 1, "optimizer: {} is {}, which is not in [0, 1)", name, value);
 }
 
+void require_amount(const char* name, auto value) {
+  require(value >= 0 && std::isfinite(static_cast<float>(value)),
+          "optimizer: {} is {}, and must be finite and at least 0", name, value);
+}
+
 }  // namespace
 
 UpdateReport UpdateReport::read(const Tensor& state) {
@@ -42,8 +48,11 @@ UpdateReport UpdateReport::read(const Tensor& state) {
 Optimizer::Optimizer(const Parameters& parameters, const Common& common) : common_(common) {
   std::ranges::copy_if(parameters, std::back_inserter(parameters_), &Parameter::trainable);
   require(!parameters_.empty(), "optimizer: there is no trainable parameter");
-  require(common.weight_decay >= 0 && common.max_grad_norm >= 0,
-          "optimizer: weight_decay and max_grad_norm cannot be negative");
+  require_amount("weight_decay", common.weight_decay);
+  require_amount("max_grad_norm", common.max_grad_norm);
+  require_amount("min_lr", common.schedule.min_lr);
+  require_amount("warmup_steps", common.schedule.warmup_steps);
+  require_amount("decay_steps", common.schedule.decay_steps);
   require(common.schedule.type == Schedule::Type::constant || common.schedule.total_steps > 0,
           "optimizer: a decaying schedule needs total_steps");
   std::set<std::pair<const Store*, std::string_view>> seen;
@@ -76,7 +85,7 @@ Optimizer::Optimizer(const Parameters& parameters, const Common& common) : commo
 }
 
 void Optimizer::set_lr(double lr) const {
-  require(lr >= 0, "optimizer: the learning rate cannot be {}", lr);
+  require_amount("lr", lr);
   raw::fill(word_at(state_, offsetof(UpdateState, peak_lr)), std::bit_cast<int32_t>(static_cast<float>(lr)));
 }
 
@@ -94,6 +103,7 @@ Tensor Optimizer::sum_of_squares() const {
 }
 
 void Optimizer::step(const Tensor& cancel) {
+  require(!cancel || cancel.numel() == 1, "optimizer: cancel must be one value, not {}", cancel);
   for (const Store* finished = nullptr; const Parameter& parameter : parameters_) {
     if (std::exchange(finished, &parameter.store()) != &parameter.store()) parameter.store().finish_gradients();
     parameter.settle_gradient();

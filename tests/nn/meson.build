@@ -3,7 +3,10 @@ nn_tests = executable(
   files(
     'hf_config_test.cpp',
     'hf_weights_test.cpp',
+    'hooks_test.cpp',
+    'module_test.cpp',
     'moe_test.cpp',
+    'optimizer_test.cpp',
     'transformers_test.cpp',
   ),
   dependencies: [nn_dep, json_dep, support_dep],
