@@ -202,7 +202,7 @@ void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
               seen = Snapshot(call_)]() mutable {
     InstalledHooks& installed = *listener.installed;
     const bool owed = std::erase_if(*debts, [&](const Debt& other) { return other.state == debt.state; }) > 0;
-    if (installed.removed && !(owed && point == post)) return;
+    if (installed.removed && (point != post || !owed)) return;
     require(!alive.expired(), "a module was destroyed before a replay of its call");
     bool failed = true;
     const ScopeExit unwind([&] {

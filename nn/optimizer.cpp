@@ -23,7 +23,7 @@ Tensor word_at(const Tensor& state, size_t byte) {
 
 std::optional<Shard> merge(const Shard& a, const Shard& b) {
   const auto join = [&](Tensor Shard::* member) { return raw::join(Tensors{a.*member, b.*member}); };
-  const Shard both{0, join(&Shard::master), join(&Shard::compute), join(&Shard::gradient), a.counted};
+  Shard both{0, join(&Shard::master), join(&Shard::compute), join(&Shard::gradient), a.counted};
   if (both.master && both.gradient && (both.compute || !a.compute) && a.counted == b.counted) return both;
   return std::nullopt;
 }

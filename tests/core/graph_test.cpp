@@ -20,7 +20,7 @@ Tensor doubled(const Tensor& x) {
 }
 
 /// The parameter is stress mode, which finds other faults than a quiet run does.
-class Graphs : public StressedTest, public ::testing::WithParamInterface<bool> {
+class Graphs : public StressedTest, public ::testing::WithParamInterface<bool> {  // NOLINT(misc-multiple-inheritance)
  protected:
   void SetUp() override { settings().stress = GetParam(); }
 

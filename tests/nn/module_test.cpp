@@ -192,8 +192,8 @@ struct Pair {
   auto tensors() { return std::tie(first, second); }
 };
 
-class Typed final : public nn::ModuleOf<std::tuple<Tensor, int>(const Pair&, double, Tensors, int&)> {
-  std::tuple<Tensor, int> forward(const Pair& pair, double scale, Tensors rest, int& calls) override {
+class Typed final : public nn::ModuleOf<std::tuple<Tensor, int>(const Pair&, double, const Tensors&, int&)> {
+  std::tuple<Tensor, int> forward(const Pair& pair, double scale, const Tensors& rest, int& calls) override {
     return {pair.first * pair.second.value() * scale + rest[1], ++calls};
   }
 };
