@@ -142,10 +142,11 @@ TEST_F(SpreadExperts, TenReplaysOfCombined1F1BAreIdenticalToEager) {
   EXPECT_EQ(count_launches("graph", [&] { EXPECT_TRUE(identical(train(job(), model, tokens, recipe), eager)); }), 15);
 }
 
+thread_local std::string pass;
+
 /// Of the all-to-alls that a pass starts while its partner still has work: how many there are, and how many have some
 /// of that work before the pass goes on. Forward i + 1 is the partner of backward i.
 std::pair<int, int> hideable_and_hidden(const MakeModel& model, const nn::Batch& batch, const Recipe& recipe) {
-  static thread_local std::string pass;
   Training training(job(), model, recipe);
   training.train_on(batch);
   const auto leave = [](nn::Call& /*call*/) { pass.clear(); };

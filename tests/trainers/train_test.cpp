@@ -103,8 +103,8 @@ TEST_F(Train, RefusesABadConfigOnceAndBeforeAnyWork) {
   EXPECT_TRUE(says_once(train("parallelism.pp=3"), 2, "more stages than"));
   EXPECT_TRUE(says_once(train(mixture + "parallelism.ep=3"), 2, "4 experts"));
   EXPECT_TRUE(says_once(train("parallelism.ep=2"), 2, "no experts"));
-  EXPECT_TRUE(says_once(train("model.freeze=nothing"), 2, "model.freeze"));
-  EXPECT_TRUE(says_once(train("data.train=absent.txt"), 2, "absent.txt"));
+  EXPECT_TRUE(says_once(train("model.freeze=nothing"), 2, "matches no parameter"));
+  EXPECT_TRUE(says_once(train("data.train=absent.txt"), 2, "absent.txt does not exist"));
   EXPECT_TRUE(says_once(train("--frobnicate"), 2, "--frobnicate"));
   EXPECT_FALSE(exists(folder / "runs"));
 }
