@@ -13,6 +13,7 @@ dist_sources = pipeline_sources + files(
   'fsdp/units.cpp',
   'graph_policy.cpp',
   'interleave.cpp',
+  'launcher.cpp',
   'mesh.cpp',
   'pipeline/executor.cpp',
   'step.cpp',

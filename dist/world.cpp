@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include <quern/dist/comm/transport.h>
+#include <quern/dist/launcher.h>
 #include <quern/dist/world.h>
 
 namespace quern::dist {
@@ -22,17 +23,6 @@ class ModelledTransport final : public Transport {
 
   LinkModel link_;
 };
-
-/// Starting MPI takes a third of a second, which a lone process should not pay.
-bool has_launcher() {
-  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
-  if (is_set("OMPI_COMM_WORLD_SIZE") || is_set("PMIX_RANK") || is_set("PMI_RANK")) return true;
-  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  if (tasks != nullptr && std::string_view(tasks) != "1") {
-    reject("srun started {} tasks that cannot find each other: add --mpi=pmix", tasks);
-  }
-  return false;
-}
 
 }  // namespace
 
@@ -75,6 +65,7 @@ void World::abort(int status) const {
 World init(Device device) {
   static std::weak_ptr<Transport> running;
   set_default_device(device);
+  // Starting MPI takes a third of a second, which a lone process should not pay.
   if (!has_launcher()) return alone(device);
   auto transport = running.lock();
   if (!transport) running = transport = make_mpi_transport();

@@ -1,4 +1,5 @@
 subdir('commands')
+subdir('tokenizer')
 subdir('config')
 subdir('data')
 subdir('metrics')
@@ -13,7 +14,7 @@ trainers_lib = library(
     'sample.cpp',
     'trainer.cpp',
   ),
-  dependencies: [dist_dep, json_dep, dependency('yaml-cpp', include_type: 'system')],
+  dependencies: [dist_dep, json_dep, dependency('libisal'), dependency('yaml-cpp', include_type: 'system')],
   implicit_include_directories: false,
 )
 trainers_dep = declare_dependency(link_with: trainers_lib, dependencies: dist_dep)

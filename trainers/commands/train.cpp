@@ -15,6 +15,7 @@ void train(const std::vector<std::string>& words, const dist::World& world) {
   const Config& config = trainer.config();
   const bool speaks = world.rank() == 0;
   if (speaks) fmt::print("{}\n", summarize(trainer));
+  std::fflush(stdout);
 
   run_loop(trainer);
 

@@ -107,6 +107,7 @@ struct EvalConfig {
 
 struct LoggingConfig {
   int64_t interval{};
+  bool tensorboard{};
   std::vector<int64_t> trace_steps;
 };
 

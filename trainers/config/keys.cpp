@@ -175,6 +175,8 @@ std::vector<Key> output_keys(Config& config) {
       key("eval.interval", config.eval.interval, Count{}, "500", "Steps between evaluations."),
       key("eval.batches", config.eval.batches, Limit{}, "all", "The most global batches in one evaluation."),
       key("logging.interval", config.logging.interval, Count{}, "10", "Steps between lines of metrics."),
+      key("logging.tensorboard", config.logging.tensorboard, Flag{}, "true",
+          "Also writes the metrics as TensorBoard events, in run.dir/tensorboard."),
       key("logging.trace_steps", config.logging.trace_steps, List<Count>{}, "[]",
           "Steps of which a Perfetto timeline is written."),
       key("debug.stress", config.debug.stress, Flag{}, "false",

@@ -1,1 +1,1 @@
-metrics_sources = files('metrics.cpp', 'progress.cpp', 'reporter.cpp', 'summary.cpp', 'timeline.cpp')
+metrics_sources = files('metrics.cpp', 'progress.cpp', 'reporter.cpp', 'summary.cpp', 'tensorboard.cpp', 'timeline.cpp')

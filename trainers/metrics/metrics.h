@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <string_view>
 
 namespace quern::trainers {
 
@@ -21,6 +23,13 @@ struct StepMetrics {
   std::optional<double> aux_loss;  ///< these two only for a mixture of experts
   std::optional<double> max_load;
 };
+
+struct TaggedValue {
+  std::string_view tag;
+  std::optional<double> value;
+};
+/// All but the step, under the names that they have in metrics.jsonl and in TensorBoard.
+std::array<TaggedValue, 11> scalars_of(const StepMetrics& metrics);
 
 /// metrics.jsonl: one flat object per step, at full precision. JSON has no NaN or infinity, so they become null.
 class MetricsFile {

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <quern/dist/launcher.h>
 #include <quern/trainers/metrics/progress.h>
 
 namespace quern::trainers {
@@ -17,6 +18,11 @@ constexpr std::string_view erase_line = "\r\x1b[K";
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
+}
+
+/// A launcher gives its ranks a pseudo-terminal even where its own output goes to a file.
+bool is_terminal(std::FILE* out) {
+  return isatty(fileno(out)) != 0 && environment("TERM") != "dumb" && !dist::has_launcher();
 }
 
 /// With `decimals`, or more where a small value would show fewer than two digits.
@@ -47,6 +53,8 @@ std::string format_bar(int64_t step, int64_t total_steps) {
 
 }  // namespace
 
+std::string format_memory(double gib) { return gib >= 1 ? fixed(gib, 1) + " GiB" : fixed(1024 * gib, 0) + " MiB"; }
+
 std::string format_step(const StepMetrics& metrics, int64_t total_steps, bool colour) {
   using enum fmt::terminal_color;
   const auto paint = [&](const std::string& text, double value, fmt::terminal_color shade) {
@@ -61,13 +69,13 @@ std::string format_step(const StepMetrics& metrics, int64_t total_steps, bool co
   parts.push_back(fixed(metrics.step_ms, 0) + " ms");
   parts.push_back(abbreviate(metrics.tokens_per_sec) + " tok/s");
   if (metrics.mfu) parts.push_back("mfu " + fixed(100 * *metrics.mfu, 0) + "%");
-  parts.push_back("mem " + fixed(metrics.peak_gib, 1) + " GiB");
+  parts.push_back("mem " + format_memory(metrics.peak_gib));
   parts.push_back("eta " + format_duration(static_cast<double>(total_steps - metrics.step) * metrics.step_ms / 1000));
   return fmt::to_string(fmt::join(parts, " | "));
 }
 
 Progress::Progress(int64_t total_steps, std::FILE* out)
-    : total_steps_(total_steps), out_(out), terminal_(isatty(fileno(out)) != 0 && environment("TERM") != "dumb") {}
+    : total_steps_(total_steps), out_(out), terminal_(is_terminal(out)) {}
 
 Progress::~Progress() {
   if (bar_.empty()) return;

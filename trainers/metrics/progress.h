@@ -9,10 +9,13 @@
 
 namespace quern::trainers {
 
+/// "61.3 GiB" or "25 MiB".
+std::string format_memory(double gib);
+
 /// "step 1200/20000 | loss 3.1416 | ... | eta 4h14m". The estimate takes every step to be as long as this one.
 std::string format_step(const StepMetrics& metrics, int64_t total_steps, bool colour = false);
 
-/// Prints a line per step. On a terminal the lines have colour, and a progress bar stays below them.
+/// Prints a line per step. On a terminal, and with no launcher between, the lines have colour and a bar below them.
 class Progress {
  public:
   explicit Progress(int64_t total_steps, std::FILE* out = stdout);

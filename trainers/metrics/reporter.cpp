@@ -33,6 +33,8 @@ Reporter::Reporter(const Trainer& trainer)
 
 void Reporter::count(const dist::StepReport& report) {
   ++steps_since_;
+  if (file_ && !events_ && trainer_.config().logging.tensorboard)
+    events_.emplace(trainer_.config().run.dir / "tensorboard", report.update.step);
   if (report.update.skips_in_a_row > 0)
     note(fmt::format("step {}: the gradient is not finite, so all ranks skip this update", report.update.step));
 }
@@ -61,6 +63,7 @@ StepMetrics Reporter::measure(const dist::StepReport& report) const {
 
 void Reporter::log(const StepMetrics& metrics) {
   if (file_) file_->write(metrics);
+  if (events_) events_->write(metrics);
   if (progress_) progress_->step(metrics);
   latest_ = metrics;
   if (metrics.val_loss && (!best_.val_loss || *metrics.val_loss < *best_.val_loss)) best_ = metrics;

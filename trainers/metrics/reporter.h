@@ -5,6 +5,7 @@
 
 #include <quern/trainers/metrics/metrics.h>
 #include <quern/trainers/metrics/progress.h>
+#include <quern/trainers/metrics/tensorboard.h>
 #include <quern/trainers/trainer.h>
 
 namespace quern::trainers {
@@ -29,6 +30,7 @@ class Reporter {
 
   const Trainer& trainer_;
   std::optional<MetricsFile> file_;
+  std::optional<EventFile> events_;  ///< begun by the first step, which tells where this job took over
   std::optional<Progress> progress_;
   std::optional<double> peak_flops_;
   Clock::time_point since_ = Clock::now();

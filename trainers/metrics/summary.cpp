@@ -1,3 +1,4 @@
+#include <quern/trainers/metrics/progress.h>
 #include <quern/trainers/metrics/summary.h>
 
 namespace quern::trainers {
@@ -60,9 +61,9 @@ std::string summarize(const Trainer& trainer) {
   const double gib = static_cast<double>(memory_stats(trainer.world().device()).used) / (1 << 30);
   return fmt::format(
       "model   {}\ndata    {}\nbatch   {}\nlayout  {}\ndevice  {}\n"
-      "memory  {:.3g} GiB on this rank for weights, gradients and optimizer state\noutput  {}\n",
+      "memory  {} on this rank for weights, gradients and optimizer state\noutput  {}\n",
       describe_model(trainer.model()), describe_data(trainer.dataset()), describe_batch(trainer),
-      describe_layout(trainer), describe_device(trainer), gib, trainer.config().run.dir.string());
+      describe_layout(trainer), describe_device(trainer), format_memory(gib), trainer.config().run.dir.string());
 }
 
 }  // namespace quern::trainers
