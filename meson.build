@@ -31,4 +31,5 @@ train = executable('train', train_main, dependencies: trainers_dep, link_languag
 
 if get_option('tests')
   subdir('tests')
+  subdir('benchmarks')
 endif
