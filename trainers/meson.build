@@ -3,10 +3,11 @@ subdir('tokenizer')
 subdir('config')
 subdir('data')
 subdir('metrics')
+subdir('report')
 
 trainers_lib = library(
   'quern-trainers',
-  command_sources + config_sources + data_sources + metrics_sources + files(
+  command_sources + config_sources + data_sources + metrics_sources + report_sources + files(
     'command_line.cpp',
     'failure.cpp',
     'loop.cpp',
