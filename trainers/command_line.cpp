@@ -22,6 +22,11 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   CLI::App& eval = *app.add_subcommand("eval", "Prints the validation loss");
   add_config_words(eval, words);
 
+  CLI::App& report = *app.add_subcommand("report", "Writes one HTML page that overlays the curves of runs");
+  std::string page = "report.html";
+  report.add_option("RUN_DIR", words, "The folders of the runs")->required()->type_name("");
+  report.add_option("--out", page, "Where to write the page")->type_name("FILE")->capture_default_str();
+
   CLI::App& keys = *app.add_subcommand("keys", "Lists every config key");
   bool markdown = false;
   keys.add_flag("--markdown", markdown, "As the tables of the reference page");
@@ -37,6 +42,8 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
 
   if (keys) {
     if (world.rank() == 0) fmt::print("{}", markdown ? config_reference() : config_help());
+  } else if (report) {
+    write_report(words, page, world);
   } else if (eval) {
     evaluate(words, world);
   } else {

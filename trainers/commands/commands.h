@@ -10,5 +10,7 @@ namespace quern::trainers {
 
 void train(const std::vector<std::string>& words, const dist::World& world);
 void evaluate(const std::vector<std::string>& words, const dist::World& world);
+/// Writes the page that compares these runs to the file `out`.
+void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world);
 
 }  // namespace quern::trainers

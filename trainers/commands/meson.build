@@ -1,4 +1,5 @@
 command_sources = files(
   'eval.cpp',
+  'report.cpp',
   'train.cpp',
 )

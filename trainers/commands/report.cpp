@@ -1,0 +1,25 @@
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include <quern/trainers/commands/commands.h>
+#include <quern/trainers/failure.h>
+#include <quern/trainers/report/page.h>
+
+namespace quern::trainers {
+
+void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world) {
+  together(world, [&] {
+    if (world.rank() > 0) return;
+    std::vector<RunLog> runs;
+    runs.reserve(run_dirs.size());
+    for (const std::string& folder : run_dirs) runs.push_back(read_run_log(folder));
+    std::ofstream file(out, std::ios::binary);
+    if (!file) reject("--out is {}, which must be a file that can be written: {}", out, std::strerror(errno));
+    file << render_page(runs) << std::flush;
+    if (!file) fail("cannot write {}: {}", out, std::strerror(errno));
+    fmt::print("wrote {}\n", out);
+  });
+}
+
+}  // namespace quern::trainers
