@@ -3,6 +3,7 @@
 const middleOf = (span) => (span.first + span.last) / 2;
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const nearest = (spans, distance) => spans.reduce((a, b) => (distance(b) < distance(a) ? b : a));
 const extremesOf = (spans) => spans.flatMap((span) => (span.mean === null ? [] : [span.low, span.high]));
 
 /** Whether a few large values would flatten the rest on a linear axis. */
@@ -15,13 +16,16 @@ function wantsLogAxis(spans) {
 function valueAxis(values, { log, fromZero }, bottom, top) {
   const [warp, unwarp] = log ? [Math.log10, (power) => 10 ** power] : [Number, Number];
   const warped = values.map(warp).filter(Number.isFinite);
-  if (warped.length === 0) return { ticks: [], at: () => bottom };
+  if (warped.length === 0) return { ticks: [], labels: [], at: () => bottom };
   const [least, most] = [smallest(warped), largest(warped)];
   const room = 0.05 * (most - least || Math.abs(most) || 1);
-  const low = fromZero && !log && least >= 0 ? 0 : least - room;
-  const high = most + room;
+  const [low, high] = fromZero && !log && least >= 0 ? [0, 1.05 * most || 1] : [least - room, most + room];
+  const ticks = (log ? logTicks : linearTicks)(unwarp(low), unwarp(high), 7);
+  // Evenly spaced labels read best in one notation.
+  const exponentBelow = !log && ticks.at(-1) >= 0.01 ? 0 : 0.01;
   return {
-    ticks: (log ? logTicks : linearTicks)(unwarp(low), unwarp(high), 7),
+    ticks,
+    labels: ticks.map((tick) => formatNumber(tick, 7, exponentBelow)),
     at: (value) => (log && value <= 0 ? bottom : bottom + ((warp(value) - low) / (high - low)) * (top - bottom)),
   };
 }
@@ -75,15 +79,14 @@ class Chart {
     const values = extremesOf(shown.flatMap((run) => this.spansOf(run)));
     [this.top, this.bottom] = [22, height - 40];
     const axis = valueAxis(values, { ...this.metric, log: this.log.checked }, this.bottom, this.top);
-    const labels = axis.ticks.map((tick) => formatNumber(tick, 7));
-    const [left, right] = [14 + 7.5 * Math.max(4, ...labels.map((label) => label.length)), width - 16];
+    const [left, right] = [14 + 7.5 * Math.max(4, ...axis.labels.map((label) => label.length)), width - 16];
     const lastStep = Math.max(1, largest(shown.map((run) => run.step)));
     this.x = (step) => left + (step / lastStep) * (right - left);
     this.y = axis.at;
 
     const valueTicks = axis.ticks.flatMap((tick, i) => [
       svg("path", { class: "grid", d: `M${left} ${this.y(tick)}H${right}` }),
-      svg("text", { x: left - 8, y: this.y(tick) + 4, "text-anchor": "end" }, labels[i]),
+      svg("text", { x: left - 8, y: this.y(tick) + 4, "text-anchor": "end" }, axis.labels[i]),
     ]);
     const stepTicks = linearTicks(0, lastStep, (right - left) / 55, 1).flatMap((tick) => [
       svg("path", { class: "grid", d: `M${this.x(tick)} ${this.top}V${this.bottom + 4}` }),
@@ -114,15 +117,23 @@ class Chart {
     return group;
   }
 
+  /** Height counts a little, so that a spike or a cross one pixel wide can be pointed at. */
+  spanAt({ clientX, clientY }, spans) {
+    const { left, top } = this.plot.getBoundingClientRect();
+    return nearest(spans, (span) => {
+      const above = (span.notFinite > 0 ? 0 : this.y(span.high)) - (clientY - top);
+      return Math.abs(this.x(middleOf(span)) - (clientX - left)) + Math.min(Math.max(above, 0) / 8, 5);
+    });
+  }
+
   hover(event) {
-    const pointer = event.clientX - this.plot.getBoundingClientRect().left;
-    const distance = (span) => Math.abs(this.x(middleOf(span)) - pointer);
-    const nearest = this.runs
-      .filter((run) => run.shown && this.spansOf(run).length > 0)
-      .map((run) => ({ run, span: this.spansOf(run).reduce((a, b) => (distance(b) < distance(a) ? b : a)) }));
-    if (nearest.length === 0) return;
-    const { span: closest } = nearest.reduce((a, b) => (distance(b.span) < distance(a.span) ? b : a));
-    const hits = nearest.filter(({ run }) => run.step >= closest.first);
+    const runs = this.runs.filter((run) => run.shown && this.spansOf(run).length > 0);
+    if (runs.length === 0) return;
+    const closest = this.spanAt(event, runs.flatMap((run) => this.spansOf(run)));
+    const distance = (span) => Math.abs(middleOf(span) - middleOf(closest));
+    const hits = runs
+      .filter((run) => run.step >= closest.first)
+      .map((run) => ({ run, span: nearest(this.spansOf(run), distance) }));
 
     const dots = hits
       .filter(({ span }) => span.mean !== null)

@@ -18,10 +18,10 @@ function runLabel(run) {
 const formatStep = (step) => step.toLocaleString("en-US");
 
 /** Such as 2.5, 3e-4, 323k or 1.2B. */
-function formatNumber(value, digits = 4) {
+function formatNumber(value, digits = 4, exponentBelow = 0.01) {
   const rounded = Number(value.toPrecision(digits));
   const size = Math.abs(rounded);
-  if (size !== 0 && (size < 0.01 || size >= 1e15)) return rounded.toExponential();
+  if (size !== 0 && (size < exponentBelow || size >= 1e15)) return rounded.toExponential();
   const [unit, suffix] = [[1e12, "T"], [1e9, "B"], [1e6, "M"], [1e3, "k"]].find(([from]) => size >= from) ?? [1, ""];
   return Number((rounded / unit).toPrecision(digits)) + suffix;
 }

@@ -3,10 +3,10 @@
 const metrics = [
   { tag: "train/loss", title: "Training loss", format: formatLoss },
   { tag: "val/loss", title: "Validation loss", format: formatLoss },
-  { tag: "train/grad_norm", title: "Gradient norm, before clipping", format: formatNumber },
+  { tag: "train/grad_norm", title: "Gradient norm", format: formatNumber },
   { tag: "train/lr", title: "Learning rate", format: formatNumber, fromZero: true },
   { tag: "perf/tokens_per_sec", title: "Tokens per second", format: formatNumber, fromZero: true },
-  { tag: "moe/max_load", title: "Busiest expert's load (1 is even)", format: formatNumber },
+  { tag: "moe/max_load", title: "Peak expert load (1 is even)", format: formatNumber },
 ];
 
 function unpack([first, mean, last = first, low = mean, high = mean, highStep = first, notFinite = +(mean === null)]) {
@@ -22,8 +22,9 @@ function prepare(run, index) {
 
 function fillTable(table, headings, rows) {
   table.append(html("tr", {}, ...headings.map((heading) => html("th", { scope: "col" }, heading))));
-  for (const [name, ...cells] of rows) {
-    table.append(html("tr", {}, html("th", { scope: "row" }, name), ...cells.map((cell) => html("td", {}, cell))));
+  const cell = (content, i) => html("td", { "data-heading": headings[i + 1].textContent ?? headings[i + 1] }, content);
+  for (const [name, ...contents] of rows) {
+    table.append(html("tr", {}, html("th", { scope: "row" }, name), ...contents.map(cell)));
   }
 }
 
