@@ -5,6 +5,7 @@ trainers_tests = executable(
     'data_test.cpp',
     'metrics_test.cpp',
     'model_config_test.cpp',
+    'report_test.cpp',
   ),
   dependencies: [trainers_dep, support_dep, json_dep],
   kwargs: executable_options,
@@ -16,6 +17,7 @@ train_tests = executable(
   files(
     'run_train.cpp',
     'train_test.cpp',
+    'watching_test.cpp',
   ),
   dependencies: [core_dep, support_dep, json_dep],
   kwargs: executable_options,
@@ -29,3 +31,11 @@ test(
   is_parallel: false,
   timeout: 600,
 )
+
+tokenizer_tests = executable(
+  'tokenizer_tests',
+  files('chat_test.cpp', 'tokenizer_test.cpp'),
+  dependencies: [tokenizer_dep, support_dep, json_dep],
+  kwargs: executable_options,
+)
+test('tokenizer', tokenizer_tests, suite: 'trainers', workdir: meson.project_source_root(), timeout: 600)

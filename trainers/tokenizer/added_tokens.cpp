@@ -32,16 +32,16 @@ bool has_several_words(std::string_view content) {
 }  // namespace
 
 void AddedTokenFinder::add(const AddedToken& token) {
-  if (token.content.empty()) return;
+  if (token.in_text.empty()) return;
   int32_t at = 0;
-  for (const char byte : token.content) {
+  for (const char byte : token.in_text) {
     at = trie_[at].children.emplace(byte, trie_.size()).first->second;
     if (at == std::ssize(trie_)) trie_.emplace_back();
   }
   if (trie_[at].token < 0) trie_[at].token = static_cast<int32_t>(tokens_.size());
   tokens_.push_back(token);
-  starts_token_[byte_of(token.content[0])] = true;
-  local_ = local_ && !has_several_words(token.content);
+  starts_token_[byte_of(token.in_text[0])] = true;
+  local_ = local_ && !has_several_words(token.in_text);
 }
 
 const AddedToken* AddedTokenFinder::longest_at(std::string_view text, size_t at) const {
@@ -61,7 +61,7 @@ void AddedTokenFinder::split(const Piece& piece, const TokenSink& found, const C
   for (size_t at = 0; at < text.size() && !tokens_.empty();) {
     const AddedToken* token = starts_token_[byte_of(text[at])] ? longest_at(text, at) : nullptr;
     const size_t begin = at;
-    at += token ? token->content.size() : 1;
+    at += token ? token->in_text.size() : 1;
     if (!token || (token->single_word && is_inside_word(text, begin, at))) continue;
 
     // A token of white space can lie in what the last one swallowed.

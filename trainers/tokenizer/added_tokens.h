@@ -14,6 +14,7 @@ namespace quern::trainers::tokenizing {
 /// A token that is found in the text as a whole, before the model sees it.
 struct AddedToken {
   std::string content;
+  std::string in_text;  ///< the content as it is looked for, and decoded
   int32_t id = 0;
   bool special = true;
   bool normalized = false;   ///< it is looked for after the normalizer has run

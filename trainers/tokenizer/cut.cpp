@@ -20,7 +20,7 @@ bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\r' ||
 class Cutter {
  public:
   Cutter(const Pipeline& pipeline, std::string_view text) : pipeline_(pipeline), text_(text) {
-    for (const auto& [id, token] : pipeline.added_tokens) reach_ = std::max(reach_, 4 * token.content.size());
+    for (const auto& [id, token] : pipeline.added_tokens) reach_ = std::max(reach_, 4 * token.in_text.size());
   }
 
   /// A safe cut from `begin` on, but not far past `end`.

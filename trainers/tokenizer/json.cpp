@@ -54,7 +54,8 @@ void Node::for_each_item(const std::function<void(const Node&)>& visit) const {
 
 void Node::for_each_member(const std::function<void(const std::string&, const Node&)>& visit) const {
   if (!is_null() && !value_->is_object()) refuse("it must be an object");
-  for (const auto& [key, value] : value_->items()) visit(key, {&value, fmt::format("{}[\"{}\"]", place_, key)});
+  for (const auto& [key, value] : value_->items())
+    visit(key, {&value, fmt::format("{}[{}]", place_, json(key).dump())});
 }
 
 bool Node::is_null() const { return value_->is_null(); }

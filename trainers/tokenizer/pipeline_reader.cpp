@@ -126,16 +126,10 @@ void Pipeline::read_post_processor(const Node& node) {
 }
 
 void Pipeline::prepare_finders() {
-  for (const auto& [id, token] : added_tokens) {
-    if (!token.normalized) {
-      raw_finder_.add(token);
-      continue;
-    }
-    const PieceSink add = [&, normalized = token](const Piece& piece) mutable {
-      normalized.content = piece.text;
-      normalized_finder_.add(normalized);
-    };
-    Chain{normalizer.steps, add}({token.content});
+  for (auto& [id, token] : added_tokens) {
+    const PieceSink keep = [&text = token.in_text](const Piece& piece) { text = piece.text; };
+    Chain{token.normalized ? normalizer.steps : std::span<const Step>(), keep}({token.content});
+    (token.normalized ? normalized_finder_ : raw_finder_).add(token);
   }
 }
 

@@ -108,7 +108,7 @@ StreamDecoder::StreamDecoder(Tokenizer tokenizer, Specials specials)
 std::string StreamDecoder::push(int32_t id) {
   const Pipeline& pipeline = *tokenizer_.pipeline_;
   const AddedToken* added = pipeline.added_token(id);
-  const std::string_view spelling = tokenizer_.spelling(id);
+  const std::string_view spelling = added ? added->in_text : tokenizer_.spelling(id);
   if (spelling.empty() || (added && added->special && specials_ == Specials::without)) return {};
   pending_ += pipeline.decoder.bytes_of(spelling, added != nullptr, !std::exchange(started_, true));
 
