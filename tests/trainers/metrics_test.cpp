@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <numbers>
 #include <set>
 
 #include <fcntl.h>
@@ -26,7 +27,7 @@ using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
 constexpr StepMetrics example{.step = 1200,
                               .tokens = 5'000'000'000,
-                              .loss = 3.141592653589793,
+                              .loss = std::numbers::pi,
                               .grad_norm = 0.42,
                               .lr = 2.99e-4,
                               .step_ms = 812,
@@ -40,7 +41,7 @@ TEST_F(MetricsTest, ARecordIsOnDiskAtOnceAndAtFullPrecision) {
   file.write(example);
   EXPECT_EQ(json::parse(read("metrics.jsonl")), (json{{"step", 1200},
                                                       {"tokens", 5'000'000'000},
-                                                      {"train/loss", 3.141592653589793},
+                                                      {"train/loss", std::numbers::pi},
                                                       {"train/grad_norm", 0.42},
                                                       {"train/lr", 2.99e-4},
                                                       {"perf/step_ms", 812},

@@ -10,6 +10,10 @@ std::string rounded(int64_t count) {
   return count >= 1'000'000 ? fmt::format("{:.1f}M", value / 1e6) : fmt::format("{:.1f}k", value / 1e3);
 }
 
+std::string counted(int64_t count, std::string_view noun, std::string_view plural = "s") {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
+}
+
 std::string describe_model(nn::Decoder& model) {
   int64_t all = 0;
   int64_t trained = 0;
@@ -31,17 +35,18 @@ std::string describe_data(const Dataset& dataset) {
 
 std::string describe_batch(const Trainer& trainer) {
   const Config& config = trainer.config();
-  return fmt::format("{} steps of {} x {} tokens; a rank takes {} samples in {} microbatch{}", trainer.dataset().steps,
-                     config.training.global_batch_size, config.data.seq_len, trainer.samples(), trainer.microbatches(),
-                     trainer.microbatches() > 1 ? "es" : "");
+  return fmt::format("{} steps of {} x {} tokens; a rank takes {} in {}", trainer.dataset().steps,
+                     config.training.global_batch_size, config.data.seq_len, counted(trainer.samples(), "sample"),
+                     counted(trainer.microbatches(), "microbatch", "es"));
 }
 
 std::string describe_layout(const Trainer& trainer) {
   if (trainer.world().size() == 1) return "1 rank";
   const ParallelismConfig& given = trainer.config().parallelism;
   const bool overlaps = given.ep > 1 && given.overlap && trainer.microbatches() > 1;
-  return fmt::format("{} ranks = {} stages x {} replicas x {} shards; ep {}{}", trainer.world().size(), given.pp,
-                     given.dp_replicate, trainer.world().size() / given.pp / given.dp_replicate, given.ep,
+  return fmt::format("{} ranks = {} x {} x {}; ep {}{}", trainer.world().size(), counted(given.pp, "stage"),
+                     counted(given.dp_replicate, "replica"),
+                     counted(trainer.world().size() / given.pp / given.dp_replicate, "shard"), given.ep,
                      overlaps ? ", overlapped" : "");
 }
 
