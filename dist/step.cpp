@@ -65,11 +65,12 @@ Score Step::evaluate(const nn::Batch& batch) {
 }
 
 nn::Batch Step::checked(const nn::Batch& batch) const {
-  const auto& [inputs, targets, stage] = batch;
+  const auto& [inputs, targets, positions, stage] = batch;
   require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
-  const Device device = layout_->mesh().world().device();
-  return {raw::move_to(inputs, device), raw::move_to(targets, device)};
+  require(!positions || (positions.rank() == 2 && positions.size(0) == inputs.size(0)),
+          "Step: the positions, {}, must be [samples, seq] for the inputs, {}", positions, inputs);
+  return batch.map([&](const Tensor& x) { return raw::move_to(x, layout_->mesh().world().device()); });
 }
 
 // Eager, or by graph
@@ -77,7 +78,9 @@ nn::Batch Step::checked(const nn::Batch& batch) const {
 Step::Signature Step::signature_of(const nn::Batch& batch) const {
   const ExpertParallel* experts = layout_->expert_parallel();
   Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0, .mode = choice_.mode};
-  for (const Tensor& x : {batch.inputs, batch.targets}) signature.tensors.emplace_back(x.shape(), x.dtype());
+  for (const Tensor& x : {batch.inputs, batch.targets, batch.positions}) {
+    if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
+  }
   for (const nn::ModuleBase* module : model_.modules()) {
     std::ranges::copy(module->hooks(), std::back_inserter(signature.hooks));
     signature.recomputed.push_back(module->recomputes());
@@ -96,6 +99,7 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   if (!graph_) capture(batch);
   raw::copy(batch.inputs, graph_inputs_.inputs);
   raw::copy(batch.targets, graph_inputs_.targets);
+  if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
   optimizer_.zero_grad();
   graph_.value().replay();
   return graph_outputs_;
@@ -112,7 +116,7 @@ void Step::capture(const nn::Batch& batch) {
           {.pre_forward = nothing, .pre_backward = nothing, .sees_gradients = false, .outermost = true}));
     }
   }
-  graph_inputs_ = {raw::empty_like(batch.inputs), raw::empty_like(batch.targets)};
+  graph_inputs_ = batch.map(raw::empty_like);
   graph_.emplace(batch.inputs.device(), [&] { graph_outputs_ = launch(graph_inputs_); });
 }
 

@@ -13,14 +13,22 @@ struct Stage {
   Tensor input;                                        ///< what link `first - 1` gave
 };
 
-/// The first dimension of both tensors runs over samples. With i32 targets, each that is not negative is scored;
+/// The first dimension of each tensor runs over samples. With i32 targets, each that is not negative is scored;
 /// with floating-point ones, each sample counts once.
 struct Batch {
   Tensor inputs;
   Tensor targets;
+  /// Optional, for samples that pack several documents: i32 [samples, seq], each token's position within its document.
+  /// So 0 starts one, and no token attends to another document. Padding at the end of a sample has -1 throughout.
+  Tensor positions;
   Stage stage;
 
-  auto tensors() { return std::tie(inputs, targets, stage.input); }
+  auto tensors() { return std::tie(inputs, targets, positions, stage.input); }
+  /// A batch of `change(x)` for each tensor of samples that this one has.
+  Batch map(const auto& change) const {
+    const auto changed = [&](const Tensor& x) { return x ? change(x) : Tensor(); };
+    return {changed(inputs), changed(targets), changed(positions)};
+  }
 };
 
 /// What `dist::Step` trains: it gives the sum, not the mean, of a batch's losses.

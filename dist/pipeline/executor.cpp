@@ -114,8 +114,8 @@ std::pair<int64_t, int64_t> Executor::rows_of(int64_t microbatch) const {
 }
 
 nn::Batch Executor::part_of(int64_t microbatch) const {
-  const auto [begin, end] = rows_of(microbatch);
-  return {raw::slice(job_.batch.inputs, 0, begin, end), raw::slice(job_.batch.targets, 0, begin, end)};
+  const std::pair rows = rows_of(microbatch);
+  return job_.batch.map([&](const Tensor& x) { return raw::slice(x, 0, rows.first, rows.second); });
 }
 
 Shape Executor::link_shape(int64_t microbatch) const {

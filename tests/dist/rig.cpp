@@ -99,10 +99,8 @@ Training::Training(const dist::World& world, const MakeModel& make_model, const 
 nn::Batch Training::share_of(const nn::Batch& whole) const {
   const int64_t rows = whole.inputs.size(0) / layout->mesh().size(dist::Mesh::data_axes());
   const int64_t first = rows * layout->mesh().index(dist::Mesh::data_axes());
-  const auto part = [&](const Tensor& x) {
-    return raw::move_to(raw::slice(x, 0, first, first + rows), default_device());
-  };
-  return {part(whole.inputs), part(whole.targets)};
+  return whole.map(
+      [&](const Tensor& x) { return raw::move_to(raw::slice(x, 0, first, first + rows), default_device()); });
 }
 
 Weights weights_of(nn::ModuleBase& model) {
