@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include <quern/core/graph.h>
 #include <quern/core/runtime/runtime.h>
 #include <quern/core/scope_exit.h>
@@ -12,7 +14,7 @@ struct Piece {
   std::function<void()> then_on_host;
 };
 
-int64_t current_epoch = 0;
+std::atomic<int64_t> current_epoch = 0;
 
 }  // namespace
 

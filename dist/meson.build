@@ -1,10 +1,14 @@
+subdir('checkpoint')
 subdir('pipeline')
 
-dist_sources = pipeline_sources + files(
+dist_sources = checkpoint_sources + pipeline_sources + files(
+  'channel.cpp',
   'comm/library_communicator.cpp',
   'comm/modelled_communicator.cpp',
+  'comm/mpi_channel.cpp',
   'comm/mpi_communicator.cpp',
   'comm/mpi_transport.cpp',
+  'comm/trail.cpp',
   'communicator.cpp',
   'expert_parallel.cpp',
   'fsdp.cpp',
@@ -17,9 +21,10 @@ dist_sources = pipeline_sources + files(
   'mesh.cpp',
   'pipeline/executor.cpp',
   'step.cpp',
+  'watchdog.cpp',
   'world.cpp',
 )
-dist_libraries = [dependency('ompi-c', include_type: 'system')]
+dist_libraries = [dependency('ompi-c', include_type: 'system'), dependency('libxxhash'), json_dep]
 if with_cuda
   dist_sources += files('comm/nccl_communicator.cpp')
   dist_libraries += [cuda_dep, cpp.find_library('nccl', dirs: cuda_root / 'lib64')]

@@ -10,13 +10,25 @@
 namespace quern::dist {
 namespace {
 
+class ModelledChannel final : public Channel {
+ public:
+  using Channel::Channel;
+
+  std::vector<std::string> share(const std::string& text) override { return std::vector(size(), text); }
+  uint32_t vote(uint32_t flags) override { return flags; }
+  void nudge(int /*rank*/) override {}
+  std::optional<int> nudged_by() override { return std::nullopt; }
+};
+
 class ModelledTransport final : public Transport {
  public:
   explicit ModelledTransport(const LinkModel& link) : link_(link) {}
 
-  std::vector<std::string> share(const std::string& text) override { return std::vector(size, text); }
-
  private:
+  std::unique_ptr<Channel> open(std::string_view /*name*/) override {
+    return std::make_unique<ModelledChannel>(rank, size);
+  }
+
   std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) override {
     return make_modelled_communicator(position, static_cast<int>(members.size()), stream, link_);
   }
@@ -38,6 +50,12 @@ Communicator& Transport::group(const std::vector<int>& members, std::string_view
   return *known;
 }
 
+Channel& Transport::channel(std::string_view name) {
+  std::unique_ptr<Channel>& known = channels_[std::string(name)];
+  if (!known) known = open(name);
+  return *known;
+}
+
 int World::rank() const { return transport_->rank; }
 
 int World::size() const { return transport_->size; }
@@ -54,7 +72,7 @@ Communicator& World::everyone() const {
   return group(members, "world");
 }
 
-std::vector<std::string> World::share(const std::string& text) const { return transport_->share(text); }
+Channel& World::channel(std::string_view name) const { return transport_->channel(name); }
 
 void World::abort(int status) const {
   std::fflush(nullptr);

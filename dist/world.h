@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include <quern/dist/channel.h>
 #include <quern/dist/communicator.h>
 
 namespace quern::dist {
@@ -25,14 +26,18 @@ class World {
   Communicator& group(const std::vector<int>& members, std::string_view stream) const;
   Communicator& everyone() const;
 
+  /// The first call for a name waits for all the ranks.
+  Channel& channel(std::string_view name = "main") const;
   /// Every rank's text, by rank. This is between hosts, and waits for them.
-  std::vector<std::string> share(const std::string& text) const;
+  std::vector<std::string> share(const std::string& text) const { return channel().share(text); }
   /// Ends every rank now.
   [[noreturn]] void abort(int status) const;
 
  private:
   std::shared_ptr<Transport> transport_;
 };
+
+inline void together(const World& world, const std::function<void()>& work) { together(world.channel(), work); }
 
 /// Joins the job that mpirun or srun started, or makes one of a single rank. Chooses this rank's GPU, or its share of
 /// the cores, and makes `device` the default. Collectives use NCCL on a GPU and MPI on the CPU.

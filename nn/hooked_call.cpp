@@ -143,6 +143,7 @@ void HookedCall::isolate(Tensors& tensors, SharedSlots& slots) const {
 
 void HookedCall::enter() {
   require(!module_alive_.expired(), "a module was destroyed before the backward of its call");
+  outer_path_ = std::exchange(current_pass().frames.back().path, call_.module.path());
   call_.failed = false;
   call_.outputs = take_all(output_slots_);
   fire_pre(&Hooks::pre_backward);
@@ -150,6 +151,7 @@ void HookedCall::enter() {
 }
 
 void HookedCall::leave(bool failed) {
+  const ScopeExit restore([&] { current_pass().frames.back().path = outer_path_; });
   call_.failed = failed;
   call_.outputs.clear();
   if (!failed) call_.inputs = take_all(input_slots_);

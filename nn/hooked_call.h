@@ -33,6 +33,7 @@ class HookedCall final : public Tape::Range, public std::enable_shared_from_this
 
   Call call_;
   std::weak_ptr<HookList> module_alive_;
+  std::string_view outer_path_;  ///< of the module whose backward this one's interrupts
   std::vector<Listener> listeners_;
   std::vector<const Listener*> owed_;  ///< those whose pre hook has returned and whose post hook is still to fire
   bool sees_gradients_ = false;

@@ -21,6 +21,12 @@ Tensor word_at(const Tensor& state, size_t byte) {
   return raw::slice(state, 0, word, word + 1);
 }
 
+UpdateState download(const Tensor& state) {
+  UpdateState host;
+  std::memcpy(&host, state.bytes().data(), sizeof host);
+  return host;
+}
+
 std::optional<Shard> merge(const Shard& a, const Shard& b) {
   const auto join = [&](Tensor Shard::* member) { return raw::join(Tensors{a.*member, b.*member}); };
   Shard both{0, join(&Shard::master), join(&Shard::compute), join(&Shard::gradient), a.counted};
@@ -40,8 +46,7 @@ void require_amount(const char* name, auto value) {
 }  // namespace
 
 UpdateReport UpdateReport::read(const Tensor& state) {
-  UpdateState host;
-  std::memcpy(&host, state.bytes().data(), sizeof host);
+  const UpdateState host = download(state);
   return {host.steps, host.lr, host.grad_norm, host.skips_in_a_row};
 }
 
@@ -62,26 +67,47 @@ Optimizer::Optimizer(const Parameters& parameters, const Common& common) : commo
   }
 
   // Matrices before vectors, as flat buffers hold them.
+  std::vector<std::pair<size_t, int64_t>> places(parameters_.size());  // each shard's run, and its end there
   for (const bool matrices : {true, false}) {
     const float decay = matrices ? static_cast<float>(common.weight_decay) : 0;
-    for (const Parameter& parameter : parameters_) {
-      const Shard& shard = parameter.shard();
-      if ((parameter.shape().rank() > 1) != matrices || shard.master.numel() == 0) continue;
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      const Shard& shard = parameters_[i].shard();
+      if ((parameters_[i].shape().rank() > 1) != matrices || shard.master.numel() == 0) continue;
       const auto merged =
           !runs_.empty() && runs_.back().weight_decay == decay ? merge(runs_.back().shard, shard) : std::nullopt;
       if (merged) runs_.pop_back();
       runs_.push_back({merged.value_or(shard), decay});
+      places[i] = {runs_.size() - 1, runs_.back().shard.master.numel()};
     }
   }
 
   const Device device = parameters_.front().shard().master.device();
   for (Run& run : runs_) {
-    if (common.moments > 0) run.m = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
-    if (common.moments > 1) run.v = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
+    if (!common.moments.empty()) run.m = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
+    if (common.moments.size() > 1) run.v = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
   }
-  const UpdateState start;
-  state_ = Tensor::from_bytes(std::as_bytes(std::span(&start, 1)), {state_words}, DType::i32, device);
-  set_lr(common.lr);
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const Tensor& master = parameters_[i].shard().master;
+    const auto [run, end] = places[i];
+    Tensors& views = moments_.emplace_back(common.moments.size(), master);
+    for (size_t k = 0; k < views.size() && master.numel() > 0; ++k)
+      views[k] = raw::slice(k == 0 ? runs_[run].m : runs_[run].v, 0, end - master.numel(), end);
+  }
+  state_ = Tensor::empty({state_words}, DType::i32, device);
+  set_counters({.lr = common.lr});
+}
+
+OptimizerCounters Optimizer::counters() const {
+  const UpdateState host = download(state_);
+  return {host.steps, host.updates, host.skips_in_a_row, host.peak_lr};
+}
+
+void Optimizer::set_counters(const OptimizerCounters& counters) const {
+  const UpdateState host{.steps = static_cast<int32_t>(counters.steps),
+                         .updates = static_cast<int32_t>(counters.updates),
+                         .skips_in_a_row = static_cast<int32_t>(counters.skips_in_a_row)};
+  raw::copy(Tensor::from_bytes(std::as_bytes(std::span(&host, 1)), {state_words}, DType::i32, state_.device()), state_);
+  set_lr(counters.lr);
 }
 
 void Optimizer::set_lr(double lr) const {
@@ -122,8 +148,13 @@ void Optimizer::zero_grad() const {
 }
 
 AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, {options.lr, options.weight_decay, options.max_grad_norm, options.schedule, 2,
-                             options.beta1, options.beta2}),
+    : Optimizer(parameters, {options.lr,
+                             options.weight_decay,
+                             options.max_grad_norm,
+                             options.schedule,
+                             {"exp_avg", "exp_avg_sq"},
+                             options.beta1,
+                             options.beta2}),
       options_(options) {
   require_fraction("beta1", options.beta1);
   require_fraction("beta2", options.beta2);
@@ -138,7 +169,7 @@ void AdamW::update(const Run& run) const {
 
 Sgd::Sgd(const Parameters& parameters, const SgdOptions& options)
     : Optimizer(parameters, {options.lr, options.weight_decay, options.max_grad_norm, options.schedule,
-                             options.momentum > 0 ? 1 : 0}),
+                             std::vector<std::string>(options.momentum > 0 ? 1 : 0, "momentum_buffer")}),
       options_(options) {
   require_fraction("momentum", options.momentum);
 }

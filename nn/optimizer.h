@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include <quern/core/schedule.h>
@@ -15,6 +16,14 @@ struct UpdateReport {
   int64_t skips_in_a_row = 0;  ///< above 0 if this update was skipped, because the gradient was not finite
 
   static UpdateReport read(const Tensor& state);
+};
+
+/// All that an optimizer carries from step to step besides its moments.
+struct OptimizerCounters {
+  int64_t steps = 0;    ///< skipped ones included
+  int64_t updates = 0;  ///< that the moments have seen
+  int64_t skips_in_a_row = 0;
+  double lr = 0;  ///< that the schedule scales
 };
 
 /// Updates each process's shard of the f32 master weights, and their compute copy. Its step count, rate and decision
@@ -41,13 +50,21 @@ class Optimizer {
   Tensor applied() const;
   const Parameters& parameters() const { return parameters_; }
 
+  /// It waits for the latest update.
+  OptimizerCounters counters() const;
+  void set_counters(const OptimizerCounters& counters) const;
+  /// As PyTorch names them, such as "exp_avg".
+  const std::vector<std::string>& moment_names() const { return common_.moments; }
+  /// For `parameters()[index]`, a view of each moment that is laid out like its shard's master.
+  const Tensors& moments(size_t index) const { return moments_.at(index); }
+
  protected:
   struct Common {
     double lr;
     double weight_decay;
     double max_grad_norm;
     Schedule schedule;
-    int moments;
+    std::vector<std::string> moments;
     double beta1 = 0;
     double beta2 = 0;
   };
@@ -68,6 +85,7 @@ class Optimizer {
   Parameters parameters_;
   Common common_;
   std::vector<Run> runs_;
+  std::vector<Tensors> moments_;
   Tensor state_;
 };
 

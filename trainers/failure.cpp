@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <optional>
@@ -8,16 +7,6 @@
 
 namespace quern::trainers {
 namespace {
-
-/// All ranks have it, so they can leave in good order.
-class AgreedError : public Error {
- public:
-  AgreedError(int status, const std::string& message) : Error(message), status_(status) {}
-  int status() const { return status_; }
-
- private:
-  int status_;
-};
 
 int status_of(const std::exception& error) { return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1; }
 
@@ -36,32 +25,14 @@ void print_error(std::string_view message) {
 
 }  // namespace
 
-void together(const dist::World& world, const std::function<void()>& work) {
-  std::string own;
-  try {
-    work();
-  } catch (const std::exception& error) {
-    own = fmt::format("{}{}", status_of(error), error.what());
-  }
-  const std::vector<std::string> all = world.share(own);
-  const auto first = std::ranges::find_if_not(all, &std::string::empty);
-  if (first == all.end()) return;
-  const std::string where =
-      std::ranges::count(all, *first) == world.size() ? "" : fmt::format("on rank {}: ", first - all.begin());
-  throw AgreedError(first->front() - '0', where + first->substr(1));
-}
-
 int exit_status_of(const std::function<void(const dist::World&)>& command) {
   std::optional<dist::World> world;
   try {
     command(world.emplace(dist::init(Device::cpu)));
     return 0;
-  } catch (const AgreedError& error) {
-    if (!world || world->rank() == 0) print_error(error.what());
-    return error.status();
   } catch (const std::exception& error) {
-    if (world) abort_job(*world, error);
-    print_error(error.what());
+    if (world && dynamic_cast<const dist::Agreed*>(&error) == nullptr) abort_job(*world, error);
+    if (!world || world->rank() == 0) print_error(error.what());
     return status_of(error);
   }
 }

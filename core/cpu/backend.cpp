@@ -1,5 +1,6 @@
 // The CPU as an asynchronous device: a stream is a thread, and a graph is a list of work for each stream that it used.
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <vector>
@@ -76,6 +77,10 @@ class CpuBackend final : public Backend {
 
   void release(std::byte* memory) override { ::operator delete(memory, alignment); }
 
+  std::shared_ptr<std::byte> allocate_on_host(size_t bytes) override {
+    return {new std::byte[bytes], std::default_delete<std::byte[]>()};
+  }
+
   std::unique_ptr<Queue> make_queue(bool /*urgent*/) override {
     auto queue = std::make_unique<CpuQueue>(error_, capturing_);
     queues_.push_back(queue.get());
@@ -103,6 +108,10 @@ class CpuBackend final : public Backend {
 
   Work show(std::span<const std::byte> from, HostReader reader) override {
     return [from, reader = std::move(reader)] { reader(from); };
+  }
+
+  Work store(int32_t value, int32_t& to) override {
+    return [value, &to] { std::atomic_ref(to).store(value); };
   }
 
   Work stall(double microseconds, int /*multiprocessors*/) override {

@@ -3,6 +3,8 @@
 #include <bit>
 #include <vector>
 
+#include <cudaTypedefs.h>
+
 #include <quern/core/cuda/handles.h>
 #include <quern/core/cuda/stall.h>
 #include <quern/core/runtime/first_error.h>
@@ -128,6 +130,11 @@ class CudaBackend final : public runtime::Backend {
 
   void release(std::byte* memory) override { check(cudaFree(memory)); }
 
+  std::shared_ptr<std::byte> allocate_on_host(size_t bytes) override {
+    check(cudaSetDevice(context.gpu));
+    return make_pinned<std::byte>(bytes);
+  }
+
   std::unique_ptr<runtime::Queue> make_queue(bool urgent) override {
     return std::make_unique<CudaQueue>(urgent, epoch_);
   }
@@ -175,6 +182,20 @@ class CudaBackend final : public runtime::Backend {
       copy(from, staging.memory.get())();
       check(cudaLaunchHostFunc(stream(), [](void* done) { static_cast<Staging*>(done)->then_on_host(); }, &staging));
       if (!context.capturing) check(cudaEventRecord(staging.free.get(), stream()));
+    };
+  }
+
+  /// Unlike a kernel or a copy, this waits for no multiprocessor or copy engine to come free.
+  Work store(int32_t value, int32_t& to) override {
+    static const auto write = [] {
+      void* function = nullptr;  // looked up, since nothing may link libcuda
+      check(cudaGetDriverEntryPointByVersion("cuStreamWriteValue32", &function, 12000, cudaEnableDefault));
+      require(function != nullptr, "CUDA: the driver lacks cuStreamWriteValue32");
+      return reinterpret_cast<PFN_cuStreamWriteValue32_v11070>(function);
+    }();
+    return [value, address = reinterpret_cast<CUdeviceptr>(&to)] {
+      const CUresult status = write(stream(), address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+      require(status == CUDA_SUCCESS, "CUDA: cuStreamWriteValue32 failed with error {}", static_cast<int>(status));
     };
   }
 

@@ -38,6 +38,8 @@ class Backend {
   /// Null when the device is full.
   virtual std::byte* allocate(int64_t bytes) = 0;
   virtual void release(std::byte* memory) = 0;
+  /// Host memory that queued work can write while the host does something else. Any thread may ask for it.
+  virtual std::shared_ptr<std::byte> allocate_on_host(size_t bytes) = 0;
   virtual std::unique_ptr<Queue> make_queue(bool urgent) = 0;
 
   virtual void begin_capture(Queue& origin) = 0;
@@ -49,6 +51,8 @@ class Backend {
   /// `to` must live until the work is done.
   virtual Work download(std::span<const std::byte> from, std::byte* to) = 0;
   virtual Work show(std::span<const std::byte> from, HostReader reader) = 0;
+  /// `to` lies in memory from `allocate_on_host`.
+  virtual Work store(int32_t value, int32_t& to) = 0;
   /// On a GPU it can also keep whole multiprocessors from other kernels.
   virtual Work stall(double microseconds, int multiprocessors) = 0;
   /// Sets every bit, which is NaN in f32 and bf16.

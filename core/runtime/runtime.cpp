@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <quern/core/out_of_memory.h>
 #include <quern/core/runtime/runtime.h>
 #include <quern/core/scope_exit.h>
 
@@ -112,8 +113,12 @@ std::shared_ptr<Block> Runtime::allocate(int64_t bytes, int stream) {
   }
   if (data == nullptr) {
     const auto gib = [](int64_t n) { return static_cast<double>(n) / (1 << 30); };
-    fail("out of memory on {}: {:.2f} GiB more were needed, with {:.2f} GiB in tensors and {:.2f} GiB reserved",
-         device_, gib(bytes), gib(allocator_.stats().used), gib(allocator_.stats().reserved));
+    const MemoryStats& stats = allocator_.stats();
+    throw OutOfMemory(
+        fmt::format(
+            "out of memory on {}: {:.2f} GiB more were needed, with {:.2f} GiB in tensors and {:.2f} GiB reserved",
+            device_, gib(bytes), gib(stats.used), gib(stats.reserved)),
+        stats.used);
   }
   const std::shared_ptr<Block> block(new Block{data, bytes, stream, ++blocks_made_}, [this](const Block* done) {
     free(*done);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <quern/core/view.h>
+#include <quern/dist/comm/trail.h>
 #include <quern/dist/communicator.h>
 
 namespace quern::dist {
@@ -8,7 +9,8 @@ namespace quern::dist {
 /// Declares each collective to the door, and leaves the call itself to MPI or NCCL.
 class LibraryCommunicator : public Communicator {
  public:
-  using Communicator::Communicator;
+  LibraryCommunicator(int rank, int size, Stream stream)
+      : Communicator(rank, size, stream), trail_(fmt::format("among {} ranks", size), stream.device()) {}
 
  protected:
   using Sends = std::vector<std::pair<In, int>>;
@@ -25,6 +27,8 @@ class LibraryCommunicator : public Communicator {
   void launch_reduce_scatter(const Tensor& whole, const Tensor& part) final;
   void launch_all_reduce(const Tensor& x, Reduction reduction) final;
   void launch_exchange(const char* name, const std::vector<Message>& sends, const std::vector<Message>& receives) final;
+
+  Trail trail_;
 };
 
 }  // namespace quern::dist

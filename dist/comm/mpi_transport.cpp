@@ -9,6 +9,7 @@
 
 #include <quern/build_options.h>
 #include <quern/dist/comm/connect.h>
+#include <quern/dist/comm/trail.h>
 #include <quern/dist/comm/transport.h>
 
 namespace quern::dist {
@@ -43,10 +44,9 @@ class MpiTransport final : public Transport {
 
   ~MpiTransport() override {
     while (!communicators_.empty()) communicators_.pop_back();
+    channels_.clear();
     MPI_Finalize();
   }
-
-  std::vector<std::string> share(const std::string& text) override { return share_among(MPI_COMM_WORLD, text); }
 
   void end_other_ranks(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
 
@@ -59,7 +59,15 @@ class MpiTransport final : public Transport {
   }
 
  private:
+  std::unique_ptr<Channel> open(std::string_view name) override { return make_mpi_channel(name, rank, size); }
+
   std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) override {
+    std::unique_ptr<Communicator> made;
+    connecting_.follow("connecting", [&] { made = make_communicator(members, position, stream); });
+    return made;
+  }
+
+  std::unique_ptr<Communicator> make_communicator(const std::vector<int>& members, int position, Stream stream) {
     const auto count = static_cast<int>(members.size());
     MPI_Group all = MPI_GROUP_NULL;
     MPI_Group some = MPI_GROUP_NULL;
@@ -75,6 +83,7 @@ class MpiTransport final : public Transport {
     return make_mpi_communicator(communicator, position, count, stream);
   }
 
+  Trail connecting_{"a new group"};
   int rank_on_host_ = 0;
   int ranks_on_host_ = 1;
 };

@@ -16,7 +16,7 @@ class Transport {
 
   Communicator& group(const std::vector<int>& members, std::string_view stream);
   bool has_groups() const { return !groups_.empty(); }
-  virtual std::vector<std::string> share(const std::string& text) = 0;
+  Channel& channel(std::string_view name);
   virtual void end_other_ranks(int /*status*/) {}
   /// All ranks call it, before any group is made.
   virtual void use_gpu() {}
@@ -28,8 +28,10 @@ class Transport {
  protected:
   /// In the order of making, which is the same on all their members.
   std::vector<std::unique_ptr<Communicator>> communicators_;
+  std::map<std::string, std::unique_ptr<Channel>> channels_;
 
  private:
+  virtual std::unique_ptr<Channel> open(std::string_view name) = 0;
   /// `position` is this rank's among two or more members.
   virtual std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) = 0;
 

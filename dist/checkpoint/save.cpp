@@ -1,0 +1,177 @@
+#include <quern/core/io/atomic_file.h>
+#include <quern/dist/checkpoint/folder.h>
+#include <quern/dist/checkpoint/snapshot.h>
+
+namespace quern::dist {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace checkpoint;
+
+/// The part of a save that runs in the background, on every rank. It owns all that it uses.
+struct Save {
+  fs::path root;
+  World world;
+  Channel& channel;
+  std::shared_ptr<const CheckpointerOptions> options;
+  Index index;
+
+  int64_t step() const { return index.optimizer.steps; }
+
+  void write(const Snapshot& snapshot) {
+    const fs::path draft = draft_of(root, step());
+    try {
+      std::string own;
+      attempt(/*does_it=*/true, [&] {
+        fs::create_directories(draft);
+        own = encode(snapshot.write(draft / fmt::format("rank-{}.safetensors", world.rank())));
+      });
+      const std::vector<std::string> all = channel.share(own);
+      attempt(world.rank() == 0, [&] {
+        index.tensors = merge(all);
+        for (const auto& [name, text] : options->files) {
+          AtomicFile file(draft / name);
+          file.write(text);
+          file.commit();
+          index.files[name] = checksum(text);
+        }
+        write_index(draft, index);
+        publish(root, step());
+        prune(root, *options);
+      });
+    } catch (const Error&) {
+      if (world.rank() == 0) remove_drafts(root);
+      throw;
+    }
+  }
+
+  void renew() const {
+    attempt(world.rank() == 0, [&] {
+      Index saved = read_index(folder_of(root, step()));
+      saved.score = index.score;
+      saved.notes = index.notes;
+      write_index(folder_of(root, step()), saved);
+      prune(root, *options);
+    });
+  }
+
+  void attempt(bool does_it, const std::function<void()>& work) const {
+    together(channel, [&] {
+      try {
+        if (does_it) work();
+      } catch (const std::exception& error) {
+        fail("step {} could not be saved: {}. Earlier checkpoints are untouched", step(), error.what());
+      }
+    });
+  }
+};
+
+}  // namespace
+
+Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& optimizer, const World& world,
+                           CheckpointerOptions options)
+    : root_(std::move(root)),
+      model_(model),
+      optimizer_(optimizer),
+      world_(world),
+      channel_(world.channel("for " + root_.string())),
+      options_(std::make_shared<CheckpointerOptions>(std::move(options))),
+      snapshot_(std::make_shared<Snapshot>(holdings_of(model, &optimizer), world.device())) {
+  require(options_->keep_last > 0, "Checkpointer: keep_last cannot be {}", options_->keep_last);
+  for (const auto& [name, text] : options_->files) {
+    require(is_file_name(name) && name != index_name && !name.starts_with("rank-"),
+            "Checkpointer: a file cannot be named \"{}\"", name);
+  }
+  together(world, [&] {
+    if (world.rank() == 0) remove_drafts(root_);
+  });
+  in_background([snapshot = snapshot_] { snapshot->prepare(); });
+}
+
+Checkpointer::~Checkpointer() {
+  // The save may be waiting for ranks that are waiting for this one, which has to report its failure first.
+  if (std::uncaught_exceptions() > 0 && world_.size() > 1) {
+    if (thread_.joinable()) thread_.detach();
+    return;
+  }
+  try {
+    wait();
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+  }
+}
+
+Search Checkpointer::resume(bool fresh_moments) {
+  if (saved_step_) wait();
+  const Search search = use_newest_checkpoint(root_, world_, [&](const Checkpoint& checkpoint) {
+    checkpoint.load(model_, world_, {&optimizer_, fresh_moments});
+  });
+  together(world_, [&] {
+    if (world_.rank() > 0) return;
+    for (const auto& [folder, fault] : search.damaged) set_aside(folder);
+  });
+  if (search.found) saved_step_ = search.found->step();
+  return search;
+}
+
+void Checkpointer::save(std::optional<double> score, Texts notes) {
+  wait();
+  Save save{root_, world_, channel_, options_, {optimizer_.counters(), score, std::move(notes)}};
+  if (save.step() == saved_step_) {
+    in_background([save] { save.renew(); });
+    return;
+  }
+  if (!saved_step_ || save.step() < *saved_step_) {
+    together(world_, [&] {
+      if (world_.rank() > 0) return;
+      const auto held = list_checkpoints(root_);
+      require(held.empty() || held.rbegin()->first < save.step(),
+              "step {} cannot be saved to {}, which holds later work; resume from that, or choose another folder",
+              save.step(), root_.string());
+    });
+  }
+  saved_step_ = save.step();
+  in_background([save, snapshot = snapshot_, copied = snapshot_->take()]() mutable {
+    copied.wait();
+    save.write(*snapshot);
+  });
+}
+
+void Checkpointer::wait() {
+  if (!thread_.joinable()) return;
+  thread_.join();
+  try {
+    std::exchange(outcome_, {}).get();
+  } catch (...) {
+    saved_step_.reset();
+    throw;
+  }
+}
+
+bool Checkpointer::is_busy() const {
+  return outcome_.valid() && outcome_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+}
+
+bool Checkpointer::has_failed() const {
+  try {
+    if (outcome_.valid() && !is_busy()) outcome_.get();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+void Checkpointer::in_background(std::function<void()> work) {
+  std::promise<void> promise;
+  outcome_ = promise.get_future();
+  thread_ = std::thread([work = std::move(work), promise = std::move(promise)]() mutable {
+    try {
+      work();
+      promise.set_value();
+    } catch (...) {
+      promise.set_exception(std::current_exception());
+    }
+  });
+}
+
+}  // namespace quern::dist

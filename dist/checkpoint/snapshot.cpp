@@ -1,0 +1,74 @@
+#include <quern/core/io/safetensors.h>
+#include <quern/core/launch.h>
+#include <quern/core/runtime/runtime.h>
+#include <quern/dist/checkpoint/snapshot.h>
+
+namespace quern::dist::checkpoint {
+namespace {
+
+/// Pinning holds up the process's other CUDA calls, so it is done in parts of about this size.
+constexpr int64_t slab_elements = int64_t{1} << 24;
+
+}  // namespace
+
+Snapshot::Snapshot(const std::vector<Holding>& holdings, Device device) : device_(device) {
+  for (const auto& [name, parameter, values, is_moment] : holdings) {
+    if (parameter.shard().counted && values.numel() > 0)
+      parts_.push_back({name, parameter.shape(), parameter.shard().begin, values});
+  }
+}
+
+void Snapshot::prepare() {
+  for (auto part = parts_.begin(); part != parts_.end();) {
+    int64_t count = 0;
+    auto end = part;
+    while (end != parts_.end() && count < slab_elements) count += end++->source.numel();
+    try {
+      slabs_.push_back(runtime::Runtime::of(device_).backend().allocate_on_host(count * sizeof(float)));
+    } catch (const std::exception& error) {
+      fail("out of host memory for the copy of this rank's shard that a checkpoint needs: {}", error.what());
+    }
+    for (auto* next = reinterpret_cast<float*>(slabs_.back().get()); part != end; next += part++->copy.size())
+      part->copy = {next, static_cast<size_t>(part->source.numel())};
+  }
+}
+
+std::shared_future<void> Snapshot::take() const {
+  runtime::Runtime& runtime = runtime::Runtime::of(device_);
+  const StreamScope scope(Stream::named("checkpoint", device_));
+  // Made first, since a kernel after the copies would wait for a multiprocessor to come free.
+  const Tensor end = Tensor::zeros({}, DType::f32, device_);
+  for (const Part& part : parts_) {
+    require(!part.copy.empty(), "a checkpoint cannot be saved, since there was no host memory for it");
+    Launch launch("snapshot");
+    const std::span<std::byte> to = std::as_writable_bytes(part.copy);
+    launch.submit(runtime.backend().download({launch.read(part.source).bytes, to.size()}, to.data()));
+  }
+  // Waiting through the runtime would keep the training thread from launching.
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::shared_future<void> result = done->get_future();
+  end.when_ready([done](std::span<const float> /*values*/) { done->set_value(); });
+  return result;
+}
+
+SavedTensors Snapshot::write(const std::filesystem::path& file) const {
+  if (parts_.empty()) return {};
+  std::vector<safetensors::Entry> entries;
+  entries.reserve(parts_.size());
+  for (const Part& part : parts_) entries.push_back({part.name, {std::ssize(part.copy)}});
+  safetensors::Writer writer(file, std::move(entries));
+  SavedTensors saved;
+  for (const auto& [name, shape, begin, source, copy] : parts_) {
+    Piece piece{file.filename(), begin, std::ssize(copy)};
+    for (int64_t first = 0; first < piece.count; first += block_elements) {
+      const std::span block = copy.subspan(first, std::min(block_elements, piece.count - first));
+      piece.checksums.push_back(checksum(std::as_bytes(block)));
+    }
+    writer.write(copy);
+    saved[name] = {{shape.begin(), shape.end()}, {std::move(piece)}};
+  }
+  writer.commit();
+  return saved;
+}
+
+}  // namespace quern::dist::checkpoint
