@@ -22,6 +22,19 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   CLI::App& eval = *app.add_subcommand("eval", "Prints the validation loss");
   add_config_words(eval, words);
 
+  CLI::App& preparing = *app.add_subcommand("prepare", "Tokenizes text into Megatron's PREFIX.bin and PREFIX.idx");
+  PrepareOptions prepared;
+  preparing.add_option("INPUT", words, "Text or .jsonl files, or globs")->required()->type_name("");
+  preparing.add_option("--tokenizer", prepared.tokenizer, "A tokenizer.json, or bytes")->required()->type_name("FILE");
+  preparing.add_option("--out", prepared.prefix, "Where to write")->required()->type_name("PREFIX");
+  preparing.add_option("--format", prepared.format, "As data.format")->check(CLI::IsMember({"auto", "text"}));
+
+  CLI::App& inspecting = *app.add_subcommand("inspect", "Prints a step's samples as text, with the loss mask");
+  InspectOptions inspected;
+  add_config_words(inspecting, words);
+  inspecting.add_option("--step", inspected.step, "Steps count from 1")->type_name("N")->capture_default_str();
+  inspecting.add_flag("--ids", inspected.ids, "As token ids");
+
   CLI::App& report = *app.add_subcommand("report", "Writes one HTML page that overlays the curves of runs");
   std::string page = "report.html";
   report.add_option("RUN_DIR", words, "The folders of the runs")->required()->type_name("");
@@ -42,6 +55,10 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
 
   if (keys) {
     if (world.rank() == 0) fmt::print("{}", markdown ? config_reference() : config_help());
+  } else if (preparing) {
+    prepare(words, prepared, world);
+  } else if (inspecting) {
+    inspect(words, inspected, world);
   } else if (report) {
     write_report(words, page, world);
   } else if (eval) {

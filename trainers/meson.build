@@ -15,8 +15,15 @@ trainers_lib = library(
     'sample.cpp',
     'trainer.cpp',
   ),
-  dependencies: [dist_dep, json_dep, dependency('libisal'), dependency('yaml-cpp', include_type: 'system')],
+  dependencies: [
+    dist_dep,
+    json_dep,
+    tokenizer_dep,
+    dependency('libisal'),
+    dependency('libxxhash'),
+    dependency('yaml-cpp', include_type: 'system'),
+  ],
   implicit_include_directories: false,
 )
-trainers_dep = declare_dependency(link_with: trainers_lib, dependencies: dist_dep)
+trainers_dep = declare_dependency(link_with: trainers_lib, dependencies: [dist_dep, tokenizer_dep])
 train_main = files('main.cpp')

@@ -2,43 +2,21 @@
 
 #include <quern/core/portable.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/failure.h>
 #include <quern/trainers/trainer.h>
 
 namespace quern::trainers {
 namespace {
 
-Config load_words(const std::vector<std::string>& words) {
-  std::vector<std::filesystem::path> files;
-  std::vector<std::string> overrides;
-  for (const std::string& word : words) {
-    std::error_code unreadable;
-    if (word.find('=') == std::string::npos || std::filesystem::is_regular_file(word, unreadable)) {
-      files.emplace_back(word);
-    } else {
-      overrides.push_back(word);
-    }
-  }
-  return load_config(files, overrides);
-}
-
-/// Adds the key, and where it was given, to an InputError.
-void blaming(const Config& config, const std::string& key, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const InputError& error) {
-    reject("{}: {}", config.cite(key), error.what());
-  }
-}
-
 std::unique_ptr<nn::Decoder> build_model(const Config& config) {
   auto model = std::make_unique<nn::Decoder>(config.model.decoder);
-  blaming(config, "model.freeze", [&] {
+  blaming(config.cite("model.freeze"), [&] {
     for (const std::string& glob : config.model.freeze) nn::freeze(*model, glob);
     if (std::ranges::none_of(model->parameters(), &nn::Parameter::trainable)) reject("it leaves nothing to train");
   });
   if (const auto& folder = config.model.from_pretrained) {
-    blaming(config, "model.from_pretrained", [&] { nn::hf::check_weights(*model, *folder); });
+    blaming(config.cite("model.from_pretrained"), [&] { nn::hf::check_weights(*model, *folder); });
   }
   for (nn::ModuleBase* block : model->blocks()) block->set_recompute(config.training.recompute == Recompute::full);
   return model;
@@ -116,23 +94,27 @@ int64_t Trainer::microbatches() const {
   return ceil_div(samples(), config().training.micro_batch_size.value_or(samples()));
 }
 
-nn::Batch Trainer::batch_of(const Samples& source, int64_t index) {
-  const int64_t first =
-      index * config().training.global_batch_size + layout_->mesh().index(dist::Mesh::data_axes()) * samples();
-  source.read(first, samples(), host_batch_);
-  const Shape shape{samples(), config().data.seq_len};
-  return {Tensor::from_ints(host_batch_.inputs, shape, world().device()),
-          Tensor::from_ints(host_batch_.targets, shape, world().device())};
+nn::Batch Trainer::batch_of(std::optional<Prefetcher>& prefetcher, const Samples& source, int64_t index) {
+  if (!prefetcher) {
+    const dist::Mesh& mesh = layout_->mesh();
+    prefetcher.emplace(source, config().training.global_batch_size, mesh.index(dist::Mesh::data_axes()),
+                       mesh.size(dist::Mesh::data_axes()));
+  }
+  const HostBatch host = prefetcher->batch(index);
+  const auto on_device = [&](const std::vector<int32_t>& values) {
+    return values.empty() ? Tensor() : Tensor::from_ints(values, {samples(), config().data.seq_len}, world().device());
+  };
+  return {on_device(host.inputs), on_device(host.targets), on_device(host.positions)};
 }
 
-dist::StepResult Trainer::step(int64_t number) { return step_(batch_of(dataset().train, number - 1)); }
+dist::StepResult Trainer::step(int64_t number) { return step_(batch_of(train_batches_, dataset().train, number - 1)); }
 
 std::optional<double> Trainer::validation_loss() {
   const std::optional<Samples>& source = dataset().validation;
   if (!source) return std::nullopt;
   dist::Score total;
   for (int64_t index = 0; index < dataset().validation_batches; ++index) {
-    const dist::Score score = step_.evaluate(batch_of(*source, index));
+    const dist::Score score = step_.evaluate(batch_of(validation_batches_, *source, index));
     total = {total.loss + score.loss, total.targets + score.targets};
   }
   return total.loss / total.targets;

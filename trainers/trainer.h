@@ -7,6 +7,7 @@
 #include <quern/nn/models/decoder.h>
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/data/dataset.h>
+#include <quern/trainers/data/prefetcher.h>
 
 namespace quern::trainers {
 
@@ -46,13 +47,14 @@ class Trainer {
   int64_t microbatches() const;
 
  private:
-  nn::Batch batch_of(const Samples& source, int64_t index);
+  nn::Batch batch_of(std::optional<Prefetcher>& prefetcher, const Samples& source, int64_t index);
 
   Setup setup_;
   std::shared_ptr<dist::ShardedModel> layout_;
   std::unique_ptr<nn::Optimizer> optimizer_;
   dist::Step step_;
-  HostBatch host_batch_;
+  std::optional<Prefetcher> train_batches_;
+  std::optional<Prefetcher> validation_batches_;
 };
 
 }  // namespace quern::trainers

@@ -180,23 +180,17 @@ TEST_F(DataTest, ATokenFileNeedsItsTypeAndAWholeNumberOfTokens) {
 }
 
 TEST_F(DataTest, OtherFormatsAreRefusedByName) {
-  write_tokens<int32_t>("shard16.bin", {20240520, 1, 0, 0});
-  write_tokens<int32_t>("shard32.bin", {20240801, 7, 0, 0});
-  write("indexed.idx", "MMIDIDX");
   const std::vector<std::array<std::string, 3>> files{
-      {"a.jsonl", "{}", "JSON Lines"},
       {"a.JSON", "{}", "JSON"},
       {"a.csv", "a,b", "CSV"},
       {"a.tsv", "a\tb", "TSV"},
-      {"table", "PAR1\x15", "Parquet"},
-      {"packed.txt", "\x1f\x8b\x08", "gzip"},
+      {"table", "PAR1\x15", "(FROM 'table') TO 'out.jsonl'"},
+      {"packed.txt", "\x1f\x8b\x08", "gunzip -k packed.txt"},
       {"a.txt.zst", "", "zstd"},
       {"array.bin", "\x93NUMPY", "NumPy"},
-      {"indexed.bin", "", "Megatron"},
+      {"alone.idx", "MMIDIDX\0"s, "needs the .bin"},
       {"wide.txt", "\xff\xfe", "UTF-16"},
       {"tokens.dat", "a\0"s, "binary file"},
-      {"shard16.bin", read("shard16.bin"), "llm.c"},
-      {"shard32.bin", read("shard32.bin"), "llm.c"},
   };
   for (const auto& [path, start, format] : files) {
     write(path, start + std::string(20, ' '));

@@ -37,14 +37,14 @@ TEST_F(ModelConfigTest, AnOverrideReachesIntoAMapping) {
 
 TEST_F(ModelConfigTest, BytesGiveTheVocabularyAndNoSpecialTokens) {
   const Config text = load();
-  EXPECT_EQ(text.data.tokenizer, Tokenizer::bytes);
+  EXPECT_TRUE(text.data.tokenizer.value().is_bytes());
   EXPECT_EQ(text.model.decoder.vocab_size, 256);
   EXPECT_THAT(text.model.decoder.json, HasSubstr(R"("bos_token_id": null)"));
   EXPECT_EQ(load({"data.train=a.bin", "data.tokenizer=bytes"}).model.decoder.vocab_size, 256);
 
   write("shards/0.bin", "ab");
   const Config tokens = load({"data.train=shards/*"});
-  EXPECT_EQ(tokens.data.tokenizer, std::nullopt);
+  EXPECT_FALSE(tokens.data.tokenizer.has_value());
   EXPECT_EQ(tokens.model.decoder.vocab_size, 32000);
 }
 

@@ -1,6 +1,7 @@
 // What `train` can do. All ranks call each command; `words` are config files and overrides, as on the command line.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -12,5 +13,20 @@ void train(const std::vector<std::string>& words, const dist::World& world);
 void evaluate(const std::vector<std::string>& words, const dist::World& world);
 /// Writes the page that compares these runs to the file `out`.
 void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world);
+
+struct PrepareOptions {
+  std::string tokenizer;
+  std::string prefix;
+  std::string format = "auto";
+};
+/// Tokenizes text into Megatron's PREFIX.bin and PREFIX.idx.
+void prepare(const std::vector<std::string>& inputs, const PrepareOptions& options, const dist::World& world);
+
+struct InspectOptions {
+  int64_t step = 1;
+  bool ids = false;
+};
+/// Prints the samples of one step.
+void inspect(const std::vector<std::string>& words, const InspectOptions& options, const dist::World& world);
 
 }  // namespace quern::trainers

@@ -29,7 +29,11 @@ std::vector<Refusal> refusals(const Config& config, const Job& job) {
                              : training.tokens ? "training.tokens"
                                                : "training.steps";
   const bool wsd = scheduler.type == Schedule::Type::wsd;
-  const bool untokenized = !data.tokenizer && has_files(data, FileKind::text);
+  const bool untokenized = !data.tokenizer && has_text(data);
+  const auto half_weighted = [](const std::vector<DataEntry>& entries) {
+    const auto is_weighted = [](const DataEntry& entry) { return entry.weight.has_value(); };
+    return std::ranges::any_of(entries, is_weighted) && !std::ranges::all_of(entries, is_weighted);
+  };
   const ParallelismConfig& layout = config.parallelism;
   const int64_t ranks = job.world_size.value_or(0);
   const bool has_model = decoder.layers > 0;
@@ -42,18 +46,21 @@ std::vector<Refusal> refusals(const Config& config, const Job& job) {
        {"data.seq_len", "model.n_positions"},
        fmt::format("the model has learned only {} positions, so a sample cannot be longer", decoder.max_positions)},
       {data.train.empty(), {"data.train"}, "give at least one file"},
+      {half_weighted(data.train), {"data.train"}, "give every entry a weight, or none"},
+      {half_weighted(data.validation), {"data.validation"}, "give every entry a weight, or none"},
+      {data.prompt_field == data.response_field, {"data.prompt_field", "data.response_field"}, "they must differ"},
       {!data.validation.empty() && data.validation_fraction > 0,
        {"data.validation", "data.validation_fraction"},
        "validate on files of their own or on the tail of the training data, not on both"},
-      {untokenized && config.model.from_pretrained,
+      {untokenized && config.model.from_pretrained && has_model,
        {"model.from_pretrained", "data.train", "data.validation", "data.tokenizer"},
-       "a pretrained model has its own tokenizer, which Quern cannot apply to text; give its tokens as .bin files, or "
-       "set data.tokenizer: bytes if the model reads bytes"},
-      {untokenized,
+       "text needs the model's own tokenizer, but its folder has no tokenizer.json; give that file as data.tokenizer, "
+       "or set data.tokenizer: bytes if the model reads bytes"},
+      {untokenized && !config.model.from_pretrained,
        {"data.train", "data.validation", "data.tokenizer"},
-       "text is read as bytes and would be mixed with the tokens of .bin files; give one kind, or set data.tokenizer: "
+       "text would be mixed with the tokens of an unknown tokenizer; give its tokenizer.json as data.tokenizer, or "
        "bytes if those tokens are bytes too"},
-      {config.run.sample_tokens > 0 && !data.tokenizer,
+      {config.run.sample_tokens > 0 && !(data.tokenizer && data.tokenizer->is_bytes()),
        {"run.sample_tokens", "data.tokenizer"},
        "a sample can only be printed where the tokens are bytes; set run.sample_tokens: 0"},
       {lengths != 1, {"training.steps", "training.epochs", "training.tokens"}, "give exactly one of the three"},

@@ -13,17 +13,20 @@
 #include <quern/core/schedule.h>
 #include <quern/dist/modes.h>
 #include <quern/nn/models/decoder_config.h>
+#include <quern/trainers/tokenizer/chat.h>
+#include <quern/trainers/tokenizer/tokenizer.h>
 
 namespace quern::trainers {
 
-enum class Tokenizer : uint8_t { bytes };
 enum class TokenType : uint8_t { uint16, uint32 };
 enum class DataFormat : uint8_t { automatic, text };
+enum class Overlong : uint8_t { error, truncate, drop };
 enum class Recompute : uint8_t { none, full };
 enum class OptimizerType : uint8_t { adamw, sgd };
 
 struct RunConfig {
   std::filesystem::path dir;
+  std::optional<std::filesystem::path> cache_dir;
   int64_t seed{};
   std::optional<Device> device;  ///< empty for auto
   bool deterministic{};
@@ -41,15 +44,27 @@ struct ModelConfig {
   nn::DecoderConfig decoder;                       ///< what all of the above comes to
 };
 
+struct DataEntry {
+  std::filesystem::path path;  ///< or a glob
+  std::optional<double> weight;
+};
+
 struct DataConfig {
-  std::vector<std::filesystem::path> train;  ///< paths and globs
-  std::vector<std::filesystem::path> validation;
+  std::vector<DataEntry> train;
+  std::vector<DataEntry> validation;
   double validation_fraction{};
-  std::optional<Tokenizer> tokenizer;  ///< empty where the files hold the tokens of an unknown one
+  std::optional<std::filesystem::path> tokenizer_path;  ///< or "bytes"
+  std::optional<Tokenizer> tokenizer;                   ///< empty where the files hold the tokens of an unknown one
   std::optional<TokenType> token_dtype;
   DataFormat format{};
+  std::string prompt_field;
+  std::string response_field;
+  std::string separator;
+  ChatFormat chat_format{};
+  Overlong overlong{};
   int64_t seq_len{};
   bool shuffle{};
+  std::optional<bool> document_mask;  ///< empty for auto
 };
 
 struct TrainingConfig {
@@ -137,6 +152,11 @@ struct Config {
 
 /// Later files win over earlier ones, and overrides (`section.key=value`) over all. Throws InputError.
 Config load_config(const std::vector<std::filesystem::path>& files, const std::vector<std::string>& overrides = {});
+/// The same for the words of a command line, each a file or an override.
+Config load_words(const std::vector<std::string>& words);
+
+/// "bytes", a tokenizer.json or its folder.
+Tokenizer open_tokenizer(const std::filesystem::path& name);
 
 /// What the config alone does not tell. A rule that needs an absent fact passes.
 struct Job {

@@ -43,6 +43,8 @@ std::vector<Key> run_keys(RunConfig& run) {
   const Choice<std::optional<Device>> device{{"auto", std::nullopt}, {"cpu", Device::cpu}, {"cuda", Device::cuda}};
   return {
       key("run.dir", run.dir, Path{{"a folder"}}, unset, "Where the run writes; runs/NAME for a config NAME.yaml."),
+      key("run.cache_dir", run.cache_dir, Path{{"a folder"}}, unset,
+          "Where tokenized text is kept; quern in $XDG_CACHE_HOME, or else ~/.cache/quern."),
       key("run.seed", run.seed, Count{0, 1'000'000'000'000'000'000}, "1337",
           "Decides the first weights, dropout and the order of the data."),
       key("run.device", run.device, device, "auto", "Where to train; auto takes the GPU if there is one."),
@@ -70,21 +72,38 @@ std::vector<Key> model_keys(ModelConfig& model) {
 }
 
 std::vector<Key> data_keys(DataConfig& data) {
-  const List<Path> files{{{"a path or glob"}}};
+  const List<types::WeightedPath> files;
+  const Choice<ChatFormat> chat_format{{"auto", ChatFormat::automatic},
+                                       {"chatml", ChatFormat::chatml},
+                                       {"llama3", ChatFormat::llama3},
+                                       {"mistral", ChatFormat::mistral},
+                                       {"plain", ChatFormat::plain}};
+  const Choice<Overlong> overlong{
+      {"error", Overlong::error}, {"truncate", Overlong::truncate}, {"drop", Overlong::drop}};
   return {
-      key("data.train", data.train, files, required, "Text files or .bin token files, read as one stream."),
+      key("data.train", data.train, files, required,
+          "Text, .jsonl records or .bin token files. A weight is a share of the samples."),
       key("data.validation", data.validation, files, "[]", "The files for the validation loss."),
       key("data.validation_fraction", data.validation_fraction, Real{.below_one = true}, "0",
           "Holds out this tail of the training data for validation instead."),
-      key("data.tokenizer", data.tokenizer, Choice<Tokenizer>{{"bytes", Tokenizer::bytes}}, unset,
-          "How text becomes tokens. A new model that trains on text gets bytes."),
+      key("data.tokenizer", data.tokenizer_path, Path{{"bytes, or a tokenizer.json"}}, unset,
+          "How text becomes tokens. A pretrained model has its own, and a new one that trains on text gets bytes."),
       key("data.token_dtype", data.token_dtype,
           Choice<TokenType>{{"uint16", TokenType::uint16}, {"uint32", TokenType::uint32}}, unset,
-          "The type of the tokens in a .bin file. It must be given, since a wrong guess cannot be seen."),
+          "The type of the tokens in a .bin file with no header; a wrong guess could not be seen."),
       key("data.format", data.format, Choice<DataFormat>{{"auto", DataFormat::automatic}, {"text", DataFormat::text}},
           "auto", "How files are read; text reads them as running text whatever their names."),
+      key("data.prompt_field", data.prompt_field, Text{"a name"}, "prompt",
+          "The field of a record that is not scored."),
+      key("data.response_field", data.response_field, Text{"a name"}, "response", "The field that is scored."),
+      key("data.separator", data.separator, Text{"a text", true}, R"("\n")", "Stands between prompt and response."),
+      key("data.chat_format", data.chat_format, chat_format, "auto",
+          "How messages become text; auto runs the model's own template, and never guesses."),
+      key("data.overlong", data.overlong, overlong, "error", "What becomes of a record that is longer than seq_len."),
       key("data.seq_len", data.seq_len, Count{}, required, "Tokens in one sample."),
       key("data.shuffle", data.shuffle, Flag{}, "true", "Moves the cuts and permutes the samples in every epoch."),
+      key("data.document_mask", data.document_mask, types::Switch{}, "auto",
+          "Keeps attention within each document; auto is on for packed records and off for running text."),
   };
 }
 

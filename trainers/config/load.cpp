@@ -7,6 +7,7 @@
 #include <quern/trainers/config/keys.h>
 #include <quern/trainers/config/model.h>
 #include <quern/trainers/config/yaml.h>
+#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/data/files.h>
 
 namespace quern::trainers {
@@ -38,7 +39,23 @@ std::filesystem::path default_run_dir(const std::vector<std::filesystem::path>& 
   return fmt::format("runs/{}", fmt::join(names, "-"));
 }
 
+void choose_tokenizer(Config& config) {
+  DataConfig& data = config.data;
+  const auto& folder = config.model.from_pretrained;
+  const std::string key = data.tokenizer_path ? "data.tokenizer" : "model.from_pretrained";
+  if (std::error_code absent; !data.tokenizer_path && folder && exists(*folder / "tokenizer.json", absent)) {
+    data.tokenizer_path = *folder / "tokenizer.json";
+  }
+  if (!data.tokenizer_path && !folder && !has_tokens(data)) data.tokenizer_path = "bytes";
+  if (data.tokenizer_path)
+    data.tokenizer = blaming(config.cite(key), [&] { return open_tokenizer(*data.tokenizer_path); });
+}
+
 }  // namespace
+
+Tokenizer open_tokenizer(const std::filesystem::path& name) {
+  return name == "bytes" ? Tokenizer::bytes() : Tokenizer::open(name);
+}
 
 Config load_config(const std::vector<std::filesystem::path>& files, const std::vector<std::string>& overrides) {
   if (files.empty()) reject("no config file was given");
@@ -48,14 +65,27 @@ Config load_config(const std::vector<std::filesystem::path>& files, const std::v
   Config config;
   read_keys(given.declared, sources, config);
   if (config.run.dir.empty()) config.run.dir = default_run_dir(files);
-  if (!config.model.from_pretrained && !has_files(config.data, FileKind::tokens))
-    config.data.tokenizer = Tokenizer::bytes;
+  choose_tokenizer(config);
 
   // Once before the model's files are opened, since a clash explains more than a missing file, and once for the model.
   check_combinations(config, {});
   resolve_model(given.model, sources, config);
   check_combinations(config, {});
   return config;
+}
+
+Config load_words(const std::vector<std::string>& words) {
+  std::vector<std::filesystem::path> files;
+  std::vector<std::string> overrides;
+  for (const std::string& word : words) {
+    std::error_code unreadable;
+    if (word.find('=') == std::string::npos || std::filesystem::is_regular_file(word, unreadable)) {
+      files.emplace_back(word);
+    } else {
+      overrides.push_back(word);
+    }
+  }
+  return load_config(files, overrides);
 }
 
 }  // namespace quern::trainers

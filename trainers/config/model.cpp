@@ -86,10 +86,13 @@ void check_names(const std::vector<Value>& values, const json& model_type) {
   }
 }
 
-/// Bytes have no special tokens, and transformers' default ids would be ordinary bytes or lie past the vocabulary.
-void default_to_bytes(json& object) {
-  if (object["vocab_size"].is_null()) object["vocab_size"] = 256;
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) object.emplace(key, nullptr);
+/// transformers' default ids would be ordinary tokens of this tokenizer, or lie past its vocabulary.
+void default_to(const Tokenizer& tokenizer, json& object) {
+  if (object["vocab_size"].is_null()) object["vocab_size"] = tokenizer.vocab_size();
+  const auto id = [](std::optional<int32_t> token) { return token ? json(*token) : json(); };
+  object.emplace("bos_token_id", id(tokenizer.bos()));
+  object.emplace("eos_token_id", id(tokenizer.eos()));
+  object.emplace("pad_token_id", nullptr);
 }
 
 void apply_balancing(ModelConfig& model) {
@@ -109,7 +112,7 @@ void resolve_model(const std::vector<Value>& values, const std::string& sources,
     config.origins["model." + top_key(value)] = value.origin;
   }
   if (base.path.empty() && !object.contains("model_type")) reject_missing_model(values, sources);
-  if (config.data.tokenizer == Tokenizer::bytes) default_to_bytes(object);
+  if (config.data.tokenizer) default_to(*config.data.tokenizer, object);
 
   try {
     if (config.model.from_pretrained && !object.value("quantization_config", json()).is_null()) {

@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include <quern/trainers/config/config.h>
 #include <quern/trainers/config/value.h>
 
 namespace quern::trainers::types {
@@ -55,10 +56,11 @@ struct Real {
 struct Text {
   using Type = std::string;
   std::string what;
+  bool may_be_empty = false;
 
   std::string expects() const { return what; }
-  static std::optional<std::string> read(const Value& value) {
-    return value.text.empty() ? std::nullopt : std::optional(value.text);
+  std::optional<std::string> read(const Value& value) const {
+    return value.is_scalar() && (may_be_empty || !value.text.empty()) ? std::optional(value.text) : std::nullopt;
   }
   static std::string write(const std::string& text) { return quote(text); }
 };
@@ -66,10 +68,33 @@ struct Text {
 struct Path : Text {
   using Type = std::filesystem::path;
 
-  static std::optional<Type> read(const Value& value) {
+  std::optional<Type> read(const Value& value) const {
     const char* home = std::getenv("HOME");
     if (value.text.starts_with("~/") && home != nullptr) return home + value.text.substr(1);
     return Text::read(value);
+  }
+};
+
+/// A path or glob, alone or as {path, weight}.
+struct WeightedPath {
+  using Type = DataEntry;
+
+  static std::string expects() { return "a path or glob, or {path, weight} with a weight above 0"; }
+  static std::optional<DataEntry> read(const Value& value) {
+    DataEntry entry{Path{}.read(value).value_or("")};
+    for (const Value& item : value.items) {
+      if (item.name == "path") {
+        entry.path = Path{}.read(item).value_or("");
+      } else {
+        entry.weight = Real{.positive = true}.read(item);
+        if (item.name != "weight" || !entry.weight) return std::nullopt;
+      }
+    }
+    return entry.path.empty() ? std::nullopt : std::optional(entry);
+  }
+  static std::string write(const DataEntry& entry) {
+    const std::string path = Path::write(entry.path);
+    return entry.weight ? fmt::format("{{path: {}, weight: {}}}", path, *entry.weight) : path;
   }
 };
 
@@ -97,6 +122,18 @@ struct Choice {
     }
     fail("a config holds a value that is not {}", expects());
   }
+};
+
+/// A flag, or `auto`.
+struct Switch {
+  using Type = std::optional<bool>;
+
+  static std::string expects() { return "auto, " + Flag::expects(); }
+  static std::optional<Type> read(const Value& value) {
+    const Type flag = Flag::read(value);
+    return flag || value.text == "auto" ? std::make_optional(flag) : std::nullopt;
+  }
+  static std::string write(const Type& flag) { return flag ? Flag::write(*flag) : "auto"; }
 };
 
 /// A count, or `all` for no limit.

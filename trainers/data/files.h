@@ -3,25 +3,41 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string_view>
+#include <span>
 #include <vector>
 
 #include <quern/trainers/config/config.h>
 
 namespace quern::trainers {
 
-enum class FileKind : uint8_t { text, tokens };
+enum class FileKind : uint8_t {
+  tokens,
+  text,
+  text_records,
+  pairs,  ///< records of a prompt and a response
+  chats,
+  labelled,  ///< records of input_ids and labels
+};
 
-/// What the file is to be read as, going by its name.
-FileKind kind_of(const std::filesystem::path& path, DataFormat format);
+/// Whether the file's records are packed whole. All else is running text, which is cut into windows.
+inline bool is_packed(FileKind kind) {
+  return kind == FileKind::pairs || kind == FileKind::chats || kind == FileKind::labelled;
+}
 
-/// Whether any training or validation file is of this kind. The files need not exist.
-bool has_files(const DataConfig& data, FileKind kind);
+struct DataFile {
+  std::filesystem::path path;
+  FileKind kind{};
+  int64_t bytes = 0;
+};
 
-/// The files of each path or glob in turn, a glob's sorted by name. One that matches nothing is refused.
-std::vector<std::filesystem::path> find_files(const std::vector<std::filesystem::path>& patterns);
+/// The files of a path or a glob, sorted by name. One that is missing, empty or in a format that would be misread is
+/// refused. Reads only the start of each.
+std::vector<DataFile> find_files(const std::filesystem::path& pattern, const DataConfig& data);
 
-/// Refuses, by name, a file in a format that would be misread as its `kind_of`.
-void check_format(const std::filesystem::path& path, std::string_view content, DataFormat format);
+int64_t total_bytes(std::span<const DataFile> files);
+
+/// Whether any training or validation file holds text, or tokens. The files need not exist.
+bool has_text(const DataConfig& data);
+bool has_tokens(const DataConfig& data);
 
 }  // namespace quern::trainers

@@ -1,1 +1,20 @@
-data_sources = files('dataset.cpp', 'files.cpp', 'permutation.cpp', 'samples.cpp', 'token_stream.cpp')
+data_sources = files(
+  'cache.cpp',
+  'dataset.cpp',
+  'encoder.cpp',
+  'files.cpp',
+  'foreign.cpp',
+  'packs.cpp',
+  'permutation.cpp',
+  'prefetcher.cpp',
+  'record_list.cpp',
+  'records.cpp',
+  'samples.cpp',
+  'sources.cpp',
+  'text_file.cpp',
+  'token_file.cpp',
+  'token_index.cpp',
+  'token_stream.cpp',
+  'tokenize.cpp',
+  'windows.cpp',
+)

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
+#include <quern/core/error.h>
 #include <quern/core/kernels/philox.h>
-#include <quern/trainers/data/dataset.h>
 #include <quern/trainers/data/permutation.h>
-#include <quern/trainers/data/token_stream.h>
+#include <quern/trainers/data/samples.h>
 
 namespace quern::trainers {
 namespace {
@@ -11,41 +13,62 @@ namespace {
 /// Keeps the data's order independent of all else that the seed decides.
 constexpr uint64_t data_salt = 0x64617461;
 
-}  // namespace
-
-Samples::Samples(std::shared_ptr<const TokenStream> stream, const Options& options)
-    : stream_(std::move(stream)), options_(options) {
-  require(options.seq_len > 0 && tokens() > options.seq_len, "{} tokens do not fill a sample of {}", tokens(),
-          options.seq_len);
+/// How many of the first `count` samples go to a source that gets `weight` in every `total`.
+int64_t share_of(int64_t count, int64_t weight, int64_t total) {
+  return static_cast<int64_t>((static_cast<__int128_t>(count) * weight + total / 2) / total);
 }
 
-int64_t Samples::start_of(int64_t sample) const {
-  const int64_t length = options_.seq_len;
-  if (options_.order != Order::shuffled) return sample % size() * length;
-  const uint64_t epoch_key = derive_key(derive_key(options_.seed, data_salt), sample / size());
-  const auto offset = static_cast<int64_t>(derive_key(epoch_key, 0) % length);
-  const int64_t window = permute(sample % size(), size(), derive_key(epoch_key, 1));
-  // A last window that the offset pushes over the end stops there, so that every epoch has as many samples.
-  return std::min(offset + (window * length), tokens() - 1 - length);
+}  // namespace
+
+Samples::Samples(const std::vector<Share>& shares, int64_t seq_len, Order order, uint64_t seed)
+    : seq_len_(seq_len), order_(order), seed_(derive_key(seed, data_salt)) {
+  // Weights become whole numbers. With `once` they are the counts of samples, so the scarcest source sets the scale.
+  // Else a power of two does, which keeps the ratios of whole weights exact.
+  double scale = std::exp2(44 - std::ilogb(std::ranges::max(shares, {}, &Share::weight).weight));
+  if (order == Order::once) {
+    scale = std::numeric_limits<double>::max();
+    for (const auto& [source, weight] : shares) scale = std::min(scale, static_cast<double>(source->size()) / weight);
+  }
+  for (const auto& [source, weight] : shares) {
+    require(source->size() > 0, "a source of data has no samples");
+    parts_.push_back({source, std::max<int64_t>(std::llround(weight * scale), 1)});
+    total_weight_ += parts_.back().weight;
+    size_ += order == Order::once ? parts_.back().weight : source->size();
+  }
+}
+
+int64_t Samples::tokens() const {
+  int64_t tokens = 0;
+  for (const Part& part : parts_) tokens += part.source->tokens();
+  return tokens;
+}
+
+// Each source in turn takes its evenly spread share of the samples that those before it left.
+void Samples::read(int64_t sample, const Row& row) const {
+  int64_t total = total_weight_;
+  for (uint64_t key = seed_; const auto& [source, weight] : parts_) {
+    const int64_t taken = share_of(sample, weight, total);
+    if (share_of(sample + 1, weight, total) > taken) {
+      const int64_t index = taken % source->size();
+      if (order_ != Order::shuffled) return source->read(index, std::nullopt, row);
+      const uint64_t epoch_key = derive_key(key, taken / source->size());
+      return source->read(permute(index, source->size(), derive_key(epoch_key, 1)), epoch_key, row);
+    }
+    sample -= taken;
+    total -= weight;
+    key = derive_key(key, ~uint64_t{0});
+  }
 }
 
 void Samples::read(int64_t first, int64_t count, HostBatch& batch) const {
   require(first >= 0 && count >= 0, "cannot read {} samples from {} on", count, first);
-  const int64_t length = options_.seq_len;
-  batch.inputs.resize(count * length);
-  batch.targets.resize(count * length);
-  for (int64_t row = 0; row < count; ++row) {
-    const auto inputs = std::span(batch.inputs).subspan(row * length, length);
-    const auto targets = std::span(batch.targets).subspan(row * length, length);
-    if (options_.order == Order::once && first + row >= size()) {
-      std::ranges::fill(inputs, 0);
-      std::ranges::fill(targets, unscored);
-      continue;
-    }
-    const int64_t start = options_.begin + start_of(first + row);
-    stream_->read(start, inputs);
-    std::ranges::copy(inputs.subspan(1), targets.begin());
-    stream_->read(start + length, targets.last(1));
+  const bool masked = std::ranges::any_of(parts_, [](const Part& part) { return part.source->is_masked(); });
+  batch.inputs.assign(count * seq_len_, 0);
+  batch.targets.assign(count * seq_len_, unscored);
+  batch.positions.assign(masked ? count * seq_len_ : 0, padding);
+  for (int64_t i = 0; i < count && (order_ != Order::once || first + i < size_); ++i) {
+    const auto row_of = [&](std::span<int32_t> all) { return all.empty() ? all : all.subspan(i * seq_len_, seq_len_); };
+    read(first + i, {row_of(batch.inputs), row_of(batch.targets), row_of(batch.positions)});
   }
 }
 

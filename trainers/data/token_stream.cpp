@@ -1,102 +1,65 @@
 #include <algorithm>
-#include <bit>
-#include <cstring>
+#include <utility>
 
-#include <quern/trainers/data/files.h>
+#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/data/token_stream.h>
 
 namespace quern::trainers {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "token files are little-endian");
-
 /// Shared among the files, so that a start takes no longer with more data.
-constexpr int64_t tokens_checked_at_start = 1 << 21;
-
-/// Drops what only an editor put there: a byte order mark, and the CR of each CRLF.
-std::string clean_text(std::string_view raw) {
-  if (raw.starts_with("\xef\xbb\xbf")) raw.remove_prefix(3);
-  std::string text;
-  text.reserve(raw.size());
-  for (size_t cr = raw.find("\r\n"); cr != std::string_view::npos; cr = raw.find("\r\n")) {
-    text += raw.substr(0, cr);
-    raw.remove_prefix(cr + 1);
-  }
-  text += raw;
-  return text;
-}
-
-/// Returns the largest token.
-template <class Token>
-uint32_t widen(const char* bytes, std::span<int32_t> out) {
-  Token largest = 0;
-  for (size_t i = 0; i < out.size(); ++i) {
-    Token token{};
-    std::memcpy(&token, bytes + (i * sizeof(Token)), sizeof(Token));
-    largest = std::max(largest, token);
-    out[i] = static_cast<int32_t>(token);
-  }
-  return largest;
-}
+constexpr int64_t tokens_checked_at_start = 1 << 20;
 
 }  // namespace
 
-std::string_view TokenStream::Part::bytes() const {
-  const auto* file = std::get_if<MappedFile>(&content);
-  return file != nullptr ? file->text() : std::get<std::string>(content);
-}
-
-TokenStream::Part TokenStream::open(const std::filesystem::path& path, const DataConfig& data) {
-  const MappedFile file(path);
-  check_format(path, file.text(), data.format);
-  if (kind_of(path, data.format) == FileKind::text) return {path, clean_text(file.text())};
-
-  if (!data.token_dtype) {
-    reject("{} does not say how wide its tokens are; set data.token_dtype to uint16 or uint32", path.string());
-  }
-  const int64_t token_bytes = data.token_dtype == TokenType::uint16 ? 2 : 4;
-  if (std::ssize(file.text()) % token_bytes != 0) {
-    reject("{} has {} bytes, which is no whole number of uint{} tokens; it is cut short, or data.token_dtype is wrong",
-           path.string(), file.text().size(), 8 * token_bytes);
-  }
-  return {path, file, token_bytes};
-}
-
-TokenStream::TokenStream(const std::vector<std::filesystem::path>& files, const DataConfig& data, int64_t vocab_size)
-    : vocab_size_(vocab_size) {
+TokenStream::TokenStream(std::vector<TokenFile> files, int64_t vocab_size, std::optional<int32_t> eos)
+    : files_(std::move(files)), vocab_size_(vocab_size), eos_(eos) {
   std::vector<int32_t> prefix;
-  for (const auto& path : files) {
-    Part part = open(path, data);
-    const int64_t tokens = std::ssize(part.bytes()) / part.token_bytes;
-    if (tokens == 0) reject("{} is empty", path.string());
-    prefix.resize(std::min(tokens, tokens_checked_at_start / std::ssize(files)));
-    read(part, 0, prefix);
-    part.begin = size();
-    part.end = part.begin + tokens;
-    parts_.push_back(std::move(part));
+  for (const TokenFile& file : files_) {
+    prefix.resize(std::min(file.tokens.size(), tokens_checked_at_start / std::ssize(files_)));
+    read(file, 0, prefix);
+    ends_.push_back(size() + file.tokens.size());
   }
 }
 
-void TokenStream::read(int64_t first, std::span<int32_t> out) const {
+void TokenStream::read(int64_t first, std::span<int32_t> out, std::span<int32_t> positions) const {
   require(first >= 0 && first + std::ssize(out) <= size(), "cannot read {} tokens from {} on in a stream of {}",
           out.size(), first, size());
-  for (auto part = std::ranges::upper_bound(parts_, first, {}, &Part::end); !out.empty(); ++part) {
-    const int64_t count = std::min(std::ssize(out), part->end - first);
-    read(*part, first - part->begin, out.first(count));
+  for (auto end = std::ranges::upper_bound(ends_, first); !out.empty(); ++end) {
+    const TokenFile& file = files_[end - ends_.begin()];
+    const int64_t within = first - (*end - file.tokens.size());
+    const int64_t count = std::min(std::ssize(out), *end - first);
+    read(file, within, out.first(count));
+    if (!positions.empty()) {
+      number(file, within, out.first(count), positions.first(count));
+      positions = positions.subspan(count);
+    }
     out = out.subspan(count);
     first += count;
   }
 }
 
-void TokenStream::read(const Part& part, int64_t first, std::span<int32_t> out) const {
-  const auto copy = part.token_bytes == 2 ? widen<uint16_t> : widen<uint32_t>;
-  const bool text = part.token_bytes == 1;
-  if ((text ? widen<uint8_t> : copy)(part.bytes().data() + (first * part.token_bytes), out) < vocab_size_) return;
+void TokenStream::read(const TokenFile& file, int64_t first, std::span<int32_t> out) const {
+  if (std::cmp_less(file.tokens.read(first, out), vocab_size_)) return;
+  for (int64_t position = first;; ++position) {
+    if (const uint64_t token = file.tokens.read(position, out.first(1)); std::cmp_greater_equal(token, vocab_size_)) {
+      reject("{}: the token at position {} is {}, but model.vocab_size is {}; {}", file.path.string(), position, token,
+             vocab_size_, file.tokens.width == 1 ? "bytes need 256" : "raise it, or check data.token_dtype");
+    }
+  }
+}
 
-  const auto bad = std::ranges::find_if(out, [&](int32_t token) { return token < 0 || token >= vocab_size_; });
-  reject("{}: the token at position {} is {}, but model.vocab_size is {}; {}", part.path.string(),
-         first + (bad - out.begin()), static_cast<uint32_t>(*bad), vocab_size_,
-         text ? "bytes need 256" : "raise it, or check data.token_dtype");
+void TokenStream::number(const TokenFile& file, int64_t first, std::span<const int32_t> tokens,
+                         std::span<int32_t> positions) const {
+  std::ranges::fill(positions, 1);
+  if (file.index) {
+    const auto find_starts = [&] { return file.index->starts_within(first, first + std::ssize(tokens)); };
+    for (const int64_t start : blaming(file.index_path().native(), find_starts)) positions[start - first] = 0;
+  }
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const bool starts = i == 0 || positions[i] == 0 || (!file.index && tokens[i - 1] == eos_);
+    positions[i] = starts ? 0 : positions[i - 1] + 1;
+  }
 }
 
 }  // namespace quern::trainers

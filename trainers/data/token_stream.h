@@ -1,44 +1,34 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <span>
-#include <string>
-#include <variant>
 #include <vector>
 
-#include <quern/core/io/mapped_file.h>
-#include <quern/trainers/config/config.h>
+#include <quern/trainers/data/token_file.h>
 
 namespace quern::trainers {
 
-/// The tokens of several files, end to end. Token files are mapped, and text is held in memory.
+/// The tokens of several files, end to end.
 class TokenStream {
  public:
-  /// Checks each file's format and its first tokens.
-  TokenStream(const std::vector<std::filesystem::path>& files, const DataConfig& data, int64_t vocab_size);
+  /// Checks each file's first tokens. In a file with no index, a document ends at `eos`.
+  TokenStream(std::vector<TokenFile> files, int64_t vocab_size, std::optional<int32_t> eos);
 
-  int64_t size() const { return parts_.empty() ? 0 : parts_.back().end; }
+  int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
 
-  /// Copies the tokens from `first` on. One that is past the vocabulary is an InputError.
-  void read(int64_t first, std::span<int32_t> out) const;
+  /// Copies the tokens from `first` on. One that is past the vocabulary is an InputError. Unless `positions` is
+  /// empty, it gets each token's position within its document, or within `out` if that starts later.
+  void read(int64_t first, std::span<int32_t> out, std::span<int32_t> positions = {}) const;
 
  private:
-  struct Part {
-    std::filesystem::path path;
-    std::variant<std::string, MappedFile> content;
-    int64_t token_bytes = 1;
-    int64_t begin = 0;
-    int64_t end = 0;
+  void read(const TokenFile& file, int64_t first, std::span<int32_t> out) const;
+  void number(const TokenFile& file, int64_t first, std::span<const int32_t> tokens,
+              std::span<int32_t> positions) const;
 
-    std::string_view bytes() const;
-  };
-
-  static Part open(const std::filesystem::path& path, const DataConfig& data);
-  void read(const Part& part, int64_t first, std::span<int32_t> out) const;
-
-  std::vector<Part> parts_;
+  std::vector<TokenFile> files_;
+  std::vector<int64_t> ends_;
   int64_t vocab_size_;
+  std::optional<int32_t> eos_;
 };
 
 }  // namespace quern::trainers

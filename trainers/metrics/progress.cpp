@@ -88,6 +88,13 @@ void Progress::step(const StepMetrics& metrics) {
   note(format_step(metrics, total_steps_, terminal_ && environment("NO_COLOR").empty()));
 }
 
+void Progress::advance(int64_t step) {
+  if (!terminal_ || bar_ == format_bar(step, total_steps_)) return;
+  bar_ = format_bar(step, total_steps_);
+  fmt::print(out_, "{}{}", erase_line, bar_);
+  std::fflush(out_);
+}
+
 void Progress::note(std::string_view line) {
   fmt::print(out_, "{}{}\n{}", terminal_ ? erase_line : "", line, bar_);
   std::fflush(out_);

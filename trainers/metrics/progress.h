@@ -25,6 +25,8 @@ class Progress {
   ~Progress();
 
   void step(const StepMetrics& metrics);
+  /// Moves the bar, and prints no line.
+  void advance(int64_t step);
   /// Any other line. While the bar is up, print through here, or the two will mix.
   void note(std::string_view line);
 

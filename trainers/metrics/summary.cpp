@@ -30,7 +30,11 @@ std::string describe_model(nn::Decoder& model) {
 
 std::string describe_data(const Dataset& dataset) {
   const std::string held_out = dataset.validation ? rounded(dataset.validation->tokens()) : "none";
-  return fmt::format("{} tokens to train on, {} for validation", rounded(dataset.train.tokens()), held_out);
+  std::string text = fmt::format("{} tokens to train on, {} for validation", rounded(dataset.train.tokens()), held_out);
+  if (dataset.truncated + dataset.dropped > 0) {
+    text += fmt::format("; of the overlong records, {} truncated and {} dropped", dataset.truncated, dataset.dropped);
+  }
+  return text;
 }
 
 std::string describe_batch(const Trainer& trainer) {
