@@ -23,7 +23,8 @@ TEXTS = [
     "The miller's quern grinds the grain, and she'll sell the flour. THEY'RE sure it's 1234567 grams.\n\nThe end.",
     "  def mill(grain):\r\n\treturn [g / 2.50 for g in grain]   # halves\r\n\r\n    \n",
     "Мельник мелет зерно. 石臼で麦を挽く。 맷돌 الرحى चक्की ๑๒๓ İΣ ſ'ſ",  # noqa: RUF001
-    "cafe\u0301 caf\u00e9 \ufb01n \u1100\u1161\u11a8 \uac00\u11a7 q\u0307\u0323 a\u1df8\u0323 \u32ff\u2126 \uff76\uff9e",
+    "cafe\u0301 caf\u00e9 \ufb01n \u1100\u1161\u11a8 \uac00\u11a7 q\u0307\u0323 "
+    "a\u1df8\u0323 \u32ff\u2126 \uff76\uff9e",
     "👩‍🌾🌾 🇬🇧 \x00\x1c\x85\u180e\u180e a\u00a0\u3000b \U0002ebf0\U0002ebf0's \U00011de0x \ua7cb\U0001fae8.",
     "<s>the</s> <s> the <|im_end|>\n[left] a  [left][right]  b word words sword word. MIXED mixed▁ ▁the",
 ]
@@ -73,8 +74,8 @@ def variants(bases: dict[str, Json]) -> dict[str, dict[str, Json]]:
     digits = {"type": "Digits", "individual_digits": True}
     strip = {"type": "Strip", "strip_left": True, "strip_right": True}
     squeeze = {"type": "Replace", "pattern": {"Regex": r"\s{2,}|^\d"}, "content": " "}
-    marks = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-    llama2 = normalizer(*marks) | {"pre_tokenizer": None}
+    mark_spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    llama2 = normalizer({"type": "Prepend", "prepend": "▁"}, mark_spaces) | {"pre_tokenizer": None}
     merges = bases["byte_level"]["model"]["merges"]
     behaviors = ["Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext"]
     return {

@@ -24,6 +24,7 @@ Tokenizer with_template(const std::string& source, const std::string& base = "by
 
 std::vector<std::string> scored_text(const RenderedChat& chat) {
   std::vector<std::string> parts;
+  parts.reserve(chat.scored.size());
   for (const auto& [begin, end] : chat.scored) parts.push_back(chat.text.substr(begin, end - begin));
   return parts;
 }
@@ -37,8 +38,8 @@ void expect_as_in_transformers(const Tokenizer& tokenizer, const ChatTemplate& c
       continue;
     }
     const RenderedChat rendered = chat.render(messages);
-    EXPECT_EQ(rendered.text, results[i]["text"]);
-    EXPECT_EQ(chat.generation_prompt(messages), results[i]["prompt"]);
+    EXPECT_EQ(json(rendered.text), results[i]["text"]);
+    EXPECT_EQ(json(chat.generation_prompt(messages)), results[i]["prompt"]);
 
     std::vector<int32_t> ids;
     std::vector<size_t> offsets;
@@ -50,7 +51,7 @@ void expect_as_in_transformers(const Tokenizer& tokenizer, const ChatTemplate& c
       const auto overlaps = [&](ByteRange range) { return offsets[at] < range.end && offsets[at + 1] > range.begin; };
       scored += std::ranges::any_of(rendered.scored, overlaps) ? '1' : '0';
     }
-    EXPECT_EQ(scored, results[i]["scored"]) << rendered.text;
+    EXPECT_EQ(json(scored), results[i]["scored"]) << rendered.text;
   }
 }
 

@@ -59,7 +59,7 @@ std::string jumble(int words) {
 TEST(Tokenizer, GivesTheIdsAndTextOfTheTokenizersLibrary) {
   for (const auto& [name, expected] : recorded()["cases"].items()) {
     const Tokenizer tokenizer = variant(name);
-    EXPECT_EQ(tokenizer.vocab_size(), expected["vocab_size"]) << name;
+    EXPECT_EQ(json(tokenizer.vocab_size()), expected["vocab_size"]) << name;
     for (size_t i = 0; i < recorded()["texts"].size(); ++i) {
       const std::string text = recorded()["texts"][i];
       const Ids ids = expected["ids"][i];
@@ -67,8 +67,8 @@ TEST(Tokenizer, GivesTheIdsAndTextOfTheTokenizersLibrary) {
       EXPECT_EQ(ids_of(tokenizer, text, Specials::with), ids);
       EXPECT_EQ(ids_of(tokenizer, text, Specials::with), ids) << "from the cache";
       if (!expected.contains("decoded")) continue;
-      EXPECT_EQ(tokenizer.decode(ids), expected["decoded"][i]);
-      EXPECT_EQ(tokenizer.decode(ids, Specials::without), expected["decoded_without_specials"][i]);
+      EXPECT_EQ(json(tokenizer.decode(ids)), expected["decoded"][i]);
+      EXPECT_EQ(json(tokenizer.decode(ids, Specials::without)), expected["decoded_without_specials"][i]);
     }
   }
 }
@@ -186,7 +186,7 @@ TEST(Tokenizer, ReadsTheFilesBesideItAndExportsWhatTheySay) {
 
   write("config.json", R"({"eos_token_id": 3})");
   EXPECT_EQ(Tokenizer::open(folder / "mine.json").eos(), 3);
-  write("special_tokens_map.json", R"({"eos_token": {"content": "<|im_end|>"}})");
+  write("special_tokens_map.json", R"({"eos_token": {"content": "<|im_end|>"}, "additional_special_tokens": ["q"]})");
   write("chat_template.jinja", "{{ newer }}");
   write("tokenizer_config.json", fmt::format(R"({{"bos_token": "<|im_start|>", "chat_template": "older",
       "added_tokens_decoder": {{"{}": {{"content": "<late>"}}}}}})",
@@ -196,6 +196,7 @@ TEST(Tokenizer, ReadsTheFilesBesideItAndExportsWhatTheySay) {
   for (const Tokenizer& tokenizer : {opened, Tokenizer::parse(opened.files())}) {
     EXPECT_EQ(tokenizer.bos(), tokenizer.added_token("<|im_start|>"));
     EXPECT_EQ(tokenizer.eos(), tokenizer.added_token("<|im_end|>"));
+    EXPECT_EQ(tokenizer.decode(ids_of(tokenizer, "quern"), Specials::without), "uern");
     EXPECT_EQ(tokenizer.chat_template(), "{{ newer }}");
     EXPECT_THAT(ids_of(tokenizer, "<late>"), ElementsAre(alone.vocab_size()));
     EXPECT_EQ(tokenizer.fingerprint(), opened.fingerprint());

@@ -96,7 +96,7 @@ struct ChatTemplate::Compiled {
     jinja::Rendering rendering = program.render(std::move(variables));
     Turns turns{std::move(rendering.text)};
     for (const auto& [item, begin, end] : rendering.iterations) {
-      if (begin < end && item.get_if<jinja::Object>() && item.at(std::string("role")) == std::string("assistant")) {
+      if (begin < end && item.is<jinja::Object>() && item.at(std::string("role")) == std::string("assistant")) {
         turns.ranges.push_back({begin, end});
       }
     }

@@ -47,6 +47,7 @@ struct Pipeline {
  private:
   void read_added_token(const Node& node, std::string_view stated_id);
   void read_special_token(const Sources& sources, const std::string& key);
+  std::optional<int32_t> make_special(const Node& node);
   void read_post_processor(const Node& node);
   void prepare_finders();
   uint64_t digest() const;

@@ -54,6 +54,10 @@ Pipeline::Pipeline(const Sources& sources, std::string source_name)
 
   read_post_processor(sources.tokenizer()["post_processor"]);
   for (const char* key : {"bos_token", "eos_token", "unk_token", "pad_token"}) read_special_token(sources, key);
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    const Node list = sources.special_token(key);
+    if (list.is_list()) list.for_each_item([&](const Node& token) { make_special(token); });
+  }
   if (const auto eos = evident_eos(*this)) special_ids.emplace("eos_token", *eos);
   if (prefix.size() == 1 && added_token(prefix[0])) special_ids.emplace("bos_token", prefix[0]);
   prepare_finders();
@@ -90,17 +94,22 @@ void Pipeline::read_special_token(const Sources& sources, const std::string& key
   if (node.is_null()) {
     const Node id = sources.model_config()[key + "_id"];
     if (id.is_integer() && added_token(id.integer())) special_ids[key] = id.integer();
-    return;
+  } else if (const std::optional<int32_t> id = make_special(node)) {
+    special_ids[key] = *id;
   }
+}
+
+// As in transformers, a token that the config names is found in the text as a whole.
+std::optional<int32_t> Pipeline::make_special(const Node& node) {
   const std::string& spelling = node.is_text() ? node.text() : node["content"].text();
-  if (spelling.empty()) return;
+  if (spelling.empty()) return std::nullopt;
   if (!added_ids.contains(spelling)) {
     const std::optional<int32_t> id = vocabulary.find(spelling);
     if (!id) node.refuse("it must be one of the tokenizer's tokens");
     added_ids[spelling] = *id;
     added_tokens[*id] = {.content = spelling, .id = *id};
   }
-  special_ids[key] = added_ids.at(spelling);
+  return added_ids.at(spelling);
 }
 
 void Pipeline::read_post_processor(const Node& node) {

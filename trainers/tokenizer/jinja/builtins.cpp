@@ -78,8 +78,8 @@ Value apply_operator(std::string_view name, const Value& left, const Value& righ
   if (name == "==" || name == "!=") return (left == right) == (name == "==");
   if (name == "in" || name == "not in") return right.contains(left) == (name == "in");
   if (name == "~") return left.text() + right.text();
-  if (name == "+" && left.get_if<std::string>()) return left.as<std::string>() + right.as<std::string>();
-  if (name == "+" && left.get_if<List>()) {
+  if (name == "+" && left.is<std::string>()) return left.as<std::string>() + right.as<std::string>();
+  if (name == "+" && left.is<List>()) {
     List both = left.as<List>();
     both.insert(both.end(), right.as<List>().begin(), right.as<List>().end());
     return both;
@@ -96,7 +96,7 @@ Value apply_filter(std::string_view name, const Value& value, const Arguments& a
   if (name == "first" || name == "last") return value.at(int64_t{name == "first" ? 0 : -1});
   if (name == "selectattr" || name == "rejectattr") return select_by_attribute(value, arguments, name == "selectattr");
   if (name == "default") {
-    return value.get_if<Undefined>() || (arguments[1].is_true() && !value.is_true()) ? arguments[0] : value;
+    return value.is<Undefined>() || (arguments[1].is_true() && !value.is_true()) ? arguments[0] : value;
   }
   if (name == "join" && arguments.positional.size() < 2) {
     std::string text;
@@ -115,10 +115,10 @@ bool apply_test(std::string_view name, const Value& value, const Arguments& argu
   if (name == "defined" || name == "undefined") return (value == Value()) == (name == "undefined");
   if (name == "none") return value == None();
   if (name == "true" || name == "false") return value == Value(name == "true");
-  if (name == "string") return value.get_if<std::string>();
-  if (name == "mapping") return value.get_if<Object>();
+  if (name == "string") return value.is<std::string>();
+  if (name == "mapping") return value.is<Object>();
   if (name == "iterable" || name == "sequence") {
-    return !value.get_if<None>() && !value.get_if<bool>() && !value.get_if<int64_t>();
+    return !value.is<None>() && !value.is<bool>() && !value.is<int64_t>();
   }
   if (name == "odd" || name == "even") return (value.as<int64_t>() % 2 == 0) == (name == "even");
   if (name == "equalto" || name == "eq" || name == "==") return value == arguments[0];
@@ -129,10 +129,10 @@ bool apply_test(std::string_view name, const Value& value, const Arguments& argu
 
 Value call_method(std::string_view name, const Value& value, const Arguments& arguments) {
   const size_t count = arguments.positional.size();
-  if (name == "get" && value.get_if<Object>()) {
+  if (name == "get" && value.is<Object>()) {
     return value.contains(arguments[0]) ? value.at(arguments[0]) : count > 1 ? arguments[1] : None();
   }
-  if (!value.get_if<std::string>() || !arguments.named.empty()) lacks("method", name);
+  if (!value.is<std::string>() || !arguments.named.empty()) lacks("method", name);
   const auto& text = value.as<std::string>();
   if (name == "strip" || name == "lstrip" || name == "rstrip") {
     return strip(text, arguments[0], name != "rstrip", name != "lstrip");

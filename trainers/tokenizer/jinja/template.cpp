@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <utility>
 
 #include <quern/trainers/tokenizer/jinja/template.h>
@@ -61,9 +60,9 @@ struct Loop {
 void set_attribute(Scopes& scopes, const std::string& name, const std::string& attribute, Value value) {
   Object space = look_up(scopes, name).as<Object>();
   space[attribute] = std::move(value);
-  const auto holder =
-      std::find_if(scopes.rbegin(), scopes.rend(), [&](const Object& scope) { return scope.contains(name); });
-  (*holder)[name] = std::move(space);
+  size_t holder = scopes.size() - 1;
+  while (!scopes[holder].contains(name)) --holder;
+  scopes[holder][name] = std::move(space);
 }
 
 class Parser {

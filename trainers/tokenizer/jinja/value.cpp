@@ -21,12 +21,12 @@ bool Value::is_true() const {
   if (const auto* number = get_if<int64_t>()) return *number != 0;
   if (const auto* text = get_if<std::string>()) return !text->empty();
   if (const auto* list = get_if<List>()) return !list->empty();
-  return get_if<Object>() && !as<Object>().empty();
+  return is<Object>() && !as<Object>().empty();
 }
 
 std::string Value::text() const {
-  if (get_if<Undefined>()) return {};
-  if (get_if<None>()) return "None";
+  if (is<Undefined>()) return {};
+  if (is<None>()) return "None";
   if (const auto* flag = get_if<bool>()) return *flag ? "True" : "False";
   if (const auto* number = get_if<int64_t>()) return std::to_string(*number);
   return as<std::string>();
@@ -38,20 +38,20 @@ List Value::items() const {
     for (size_t at = 0; at < text->size(); at += items.back().as<std::string>().size()) {
       items.emplace_back(text->substr(at, tokenizing::character_at(*text, at).size));
     }
-  } else if (!get_if<Undefined>()) {
+  } else if (!is<Undefined>()) {
     items = as<List>();
   }
   return items;
 }
 
 Value Value::at(const Value& key) const {
-  if (get_if<Undefined>()) reject("an undefined value has no '{}'", key.text());
+  if (is<Undefined>()) reject("an undefined value has no '{}'", key.text());
   if (const auto* object = get_if<Object>()) {
     const auto found = object->find(key.text());
     return found == object->end() ? Value() : found->second;
   }
-  if (!key.get_if<int64_t>()) return {};
-  if (get_if<std::string>()) return Value(items()).at(key);
+  if (!key.is<int64_t>()) return {};
+  if (is<std::string>()) return Value(items()).at(key);
   const List& list = as<List>();
   const int64_t index = key.as<int64_t>() + (key.as<int64_t>() < 0 ? std::ssize(list) : 0);
   return index >= 0 && index < std::ssize(list) ? list[index] : Value();
@@ -59,12 +59,12 @@ Value Value::at(const Value& key) const {
 
 Value Value::slice(const Value& start, const Value& stop, const Value& step) const {
   const List all = items();
-  const int64_t stride = step.get_if<None>() ? 1 : step.as<int64_t>();
+  const int64_t stride = step.is<None>() ? 1 : step.as<int64_t>();
   if (stride == 0) reject("a slice cannot have a step of 0");
   const int64_t low = stride > 0 ? 0 : -1;
   const int64_t high = low + std::ssize(all);
   const auto bound = [&](const Value& given, int64_t fallback) {
-    if (given.get_if<None>()) return fallback;
+    if (given.is<None>()) return fallback;
     return std::clamp(given.as<int64_t>() + (given.as<int64_t>() < 0 ? std::ssize(all) : 0), low, high);
   };
   const int64_t end = bound(stop, stride > 0 ? high : low);
@@ -72,7 +72,7 @@ Value Value::slice(const Value& start, const Value& stop, const Value& step) con
   for (int64_t i = bound(start, stride > 0 ? low : high); stride > 0 ? i < end : i > end; i += stride) {
     part.push_back(all[i]);
   }
-  return get_if<std::string>() ? apply_filter("join", part, {}) : part;
+  return is<std::string>() ? apply_filter("join", part, {}) : part;
 }
 
 bool Value::contains(const Value& part) const {
@@ -83,9 +83,9 @@ bool Value::contains(const Value& part) const {
 
 bool Value::operator==(const Value& other) const {
   if (data_.index() != other.data_.index()) return false;
-  if (get_if<std::string>()) return as<std::string>() == other.as<std::string>();
-  if (get_if<List>()) return as<List>() == other.as<List>();
-  if (get_if<Object>()) return as<Object>() == other.as<Object>();
+  if (is<std::string>()) return as<std::string>() == other.as<std::string>();
+  if (is<List>()) return as<List>() == other.as<List>();
+  if (is<Object>()) return as<Object>() == other.as<Object>();
   return data_ == other.data_;
 }
 

@@ -45,8 +45,12 @@ class Value {
     }
   }
   template <class T>
+  bool is() const {
+    return get_if<T>() != nullptr;
+  }
+  template <class T>
   const T& as() const {
-    if (!get_if<T>()) reject("Quern cannot use {} here", kind());
+    if (!is<T>()) reject("Quern cannot use {} here", kind());
     return *get_if<T>();
   }
 
