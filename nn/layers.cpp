@@ -1,21 +1,66 @@
 #include <cmath>
+#include <map>
+#include <mutex>
+#include <numeric>
 
 #include <quern/nn/layers.h>
 
 namespace quern::nn {
+namespace {
+
+/// A module does not know its JointLinears, so they are looked up here, by owner.
+struct Products {
+  std::mutex mutex;
+  std::map<const ModuleBase*, std::vector<JointLinear*>> by_owner;
+};
+
+Products& products() {
+  static Products all;
+  return all;
+}
+
+}  // namespace
 
 JointLinear::JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>& parts, const LinearSpec& spec)
-    : transposed_(spec.transposed) {
+    : owner_(owner), in_(in), parts_(parts), transposed_(spec.transposed) {
   const Init init = spec.init.value_or(Init::uniform(1 / std::sqrt(static_cast<double>(in))));
   for (const auto& [prefix, out] : parts) {
     weights_.push_back(owner.add_parameter(prefix + "weight", transposed_ ? Shape{in, out} : Shape{out, in}, init));
     if (spec.bias) biases_.push_back(owner.add_parameter(prefix + "bias", {out}, Init::constant(0)));
   }
+  const std::scoped_lock lock(products().mutex);
+  products().by_owner[&owner].push_back(this);
+}
+
+JointLinear::~JointLinear() {
+  const std::scoped_lock lock(products().mutex);
+  const auto entry = products().by_owner.find(&owner_);
+  std::erase(entry->second, this);
+  if (entry->second.empty()) products().by_owner.erase(entry);
+}
+
+std::vector<JointLinear*> JointLinear::all_in(ModuleBase& model) {
+  const std::scoped_lock lock(products().mutex);
+  std::vector<JointLinear*> all;
+  for (const ModuleBase* module : model.modules()) {
+    if (const auto entry = products().by_owner.find(module); entry != products().by_owner.end())
+      all.insert(all.end(), entry->second.begin(), entry->second.end());
+  }
+  return all;
 }
 
 Tensor JointLinear::operator()(const Tensor& x, const Tensor& residual) const {
-  return joint_linear(x, Tensors(weights_.begin(), weights_.end()), Tensors(biases_.begin(), biases_.end()),
-                      {residual, transposed_});
+  const bool adapted = !adapters_.parts.empty();
+  if (adapted && residual) {
+    // The adapters add to the result in place, so the residual must not widen it.
+    const int64_t width = std::accumulate(parts_.begin(), parts_.end(), int64_t{0},
+                                          [](int64_t sum, const Part& part) { return sum + part.out; });
+    if (residual.shape() != x.shape().with(-1, width) || residual.dtype() != weights_.front().value().dtype())
+      return (*this)(x) + residual;
+  }
+  const Tensor y = joint_linear(x, Tensors(weights_.begin(), weights_.end()), Tensors(biases_.begin(), biases_.end()),
+                                {residual, transposed_});
+  return adapted ? adapters_.add_to(y, x) : y;
 }
 
 Linear::Linear(int64_t in, int64_t out, const LinearSpec& spec) : product_(*this, in, {{"", out}}, spec) {

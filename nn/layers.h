@@ -3,6 +3,7 @@
 #include <optional>
 
 #include <quern/autograd/fused.h>
+#include <quern/nn/lora/adapters.h>
 #include <quern/nn/module.h>
 
 namespace quern::nn {
@@ -23,21 +24,41 @@ class JointLinear {
   };
 
   JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>& parts, const LinearSpec& spec);
+  ~JointLinear();
+  JointLinear(const JointLinear&) = delete;
+  JointLinear& operator=(const JointLinear&) = delete;
+
+  /// Those of `model` and of every module below it, in the order of declaring.
+  static std::vector<JointLinear*> all_in(ModuleBase& model);
+
   Tensor operator()(const Tensor& x, const Tensor& residual = {}) const;
 
+  ModuleBase& owner() const { return owner_; }
+  int64_t in() const { return in_; }
+  const std::vector<Part>& parts() const { return parts_; }
+  bool transposed() const { return transposed_; }
   const Parameters& weights() const { return weights_; }
   const Parameters& biases() const { return biases_; }
 
+  /// See apply_lora.
+  const Adapters& adapters() const { return adapters_; }
+  void set_adapters(Adapters adapters) { adapters_ = std::move(adapters); }
+
  private:
+  ModuleBase& owner_;
+  int64_t in_;
+  std::vector<Part> parts_;
+  bool transposed_;
   Parameters weights_;
   Parameters biases_;
-  bool transposed_;
+  Adapters adapters_;
 };
 
 /// A layer whose result has a residual added to it, if one is given, inside its last kernel.
 class ResidualModule : public ModuleOf<Tensor(const Tensor& x, const Tensor& residual)> {
  public:
-  Tensor operator()(const Tensor& x, const Tensor& residual = {}) { return ModuleOf::operator()(x, residual); }
+  using ModuleOf::operator();
+  Tensor operator()(const Tensor& x) { return (*this)(x, {}); }
 };
 
 class Linear final : public ResidualModule {

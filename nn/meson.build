@@ -7,6 +7,8 @@ nn_lib = library(
     'hooked_call.cpp',
     'hooks.cpp',
     'layers.cpp',
+    'lora.cpp',
+    'lora/adapters.cpp',
     'models/attention.cpp',
     'models/decoder.cpp',
     'models/dialect.cpp',

@@ -18,7 +18,7 @@ void for_each_tensor(T& value, const auto& visit) {
   } else if constexpr (requires { value.tensors(); }) {
     auto members = value.tensors();
     for_each_tensor(members, visit);
-  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+  } else if constexpr (requires { typename std::tuple_size<T>::value_type; }) {
     std::apply([&](auto&... items) { (for_each_tensor(items, visit), ...); }, value);
   } else if constexpr (requires { requires std::is_same_v<T, std::optional<typename T::value_type>>; }) {
     if (value) for_each_tensor(*value, visit);

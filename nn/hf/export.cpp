@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
 #include <set>
 
 #include <fnmatch.h>
@@ -5,6 +8,7 @@
 
 #include <quern/core/io/safetensors.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/nn/lora.h>
 
 namespace quern::nn::hf {
 namespace {
@@ -13,6 +17,10 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* index_name = "model.safetensors.index.json";
+constexpr const char* adapter_config_name = "adapter_config.json";
+
+/// Gives a parameter's whole value, with all processes together.
+using Gather = std::function<Tensor(const Parameter&)>;
 
 DType stored_dtype(const Parameter& parameter, DType dtype) { return parameter.is_state() ? DType::f32 : dtype; }
 
@@ -35,13 +43,14 @@ std::vector<Parameters> split_into_files(const Parameters& parameters, const Exp
   return files;
 }
 
-void write_tensors(const fs::path& path, const Parameters& parameters, DType dtype) {
+void write_tensors(const fs::path& path, const Parameters& parameters, DType dtype, const Gather& gather,
+                   const std::string& prefix = "") {
   std::vector<safetensors::Entry> entries;
   for (const Parameter& parameter : parameters) {
-    entries.push_back({parameter.name(), parameter.shape(), stored_dtype(parameter, dtype)});
+    entries.push_back({prefix + parameter.name(), parameter.shape(), stored_dtype(parameter, dtype)});
   }
   safetensors::Writer writer(path, entries, {{"format", "pt"}});
-  for (const Parameter& parameter : parameters) writer.write(parameter.full().values());
+  for (const Parameter& parameter : parameters) writer.write(gather(parameter).values());
   writer.commit();
 }
 
@@ -51,12 +60,17 @@ void write_json(const fs::path& path, const json& value) {
   file.commit();
 }
 
+/// 16 and not 16.0, for the readers that want a whole number.
+json plain_number(double value) {
+  return value == std::floor(value) && value < 0x1p53 ? json(static_cast<int64_t>(value)) : json(value);
+}
+
 /// Returns the names of the files.
-std::set<std::string> write_weights(const Parameters& parameters, const fs::path& folder,
-                                    const ExportOptions& options) {
+std::set<std::string> write_weights(const Parameters& parameters, const fs::path& folder, const ExportOptions& options,
+                                    const Gather& gather) {
   const std::vector<Parameters> files = split_into_files(parameters, options);
   if (files.size() == 1) {
-    write_tensors(folder / "model.safetensors", parameters, options.dtype);
+    write_tensors(folder / "model.safetensors", parameters, options.dtype, gather);
     return {"model.safetensors"};
   }
   std::set<std::string> names{index_name};
@@ -64,7 +78,7 @@ std::set<std::string> write_weights(const Parameters& parameters, const fs::path
   int64_t total_size = 0;
   for (size_t i = 0; i < files.size(); ++i) {
     const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, files.size());
-    write_tensors(folder / name, files[i], options.dtype);
+    write_tensors(folder / name, files[i], options.dtype, gather);
     names.insert(name);
     for (const Parameter& parameter : files[i]) {
       weight_map[parameter.name()] = name;
@@ -85,6 +99,20 @@ void remove_other_weights(const fs::path& folder, const std::set<std::string>& k
   }
 }
 
+Gather merging_adapters(ModuleBase& model) {
+  std::map<std::string, AdaptedWeight> adapted;
+  for (const AdaptedWeight& each : adapted_weights(model)) adapted.emplace(each.weight.name(), each);
+  return [adapted](const Parameter& parameter) {
+    const auto found = adapted.find(parameter.name());
+    return found == adapted.end() ? parameter.full() : found->second.merged();
+  };
+}
+
+/// transformers would apply an adapter to the weights beside it, which may hold it already.
+void refuse_beside(const fs::path& folder, const char* file, const char* kind) {
+  if (fs::exists(folder / file)) reject("{} holds {} ({}); export to another folder", folder.string(), kind, file);
+}
+
 }  // namespace
 
 bool can_export(const DecoderConfig& config) {
@@ -97,16 +125,46 @@ void export_model(Decoder& model, const fs::path& folder, const ExportOptions& o
   if (!can_export(model.config())) {
     reject("a model with balancing: bias cannot be exported, because in transformers only deepseek_v3 has that bias");
   }
+  refuse_beside(folder, adapter_config_name, "an adapter");
+  const Parameters parameters = base_parameters(model);
+  const Gather gather = merging_adapters(model);
   if (!options.writes) {
-    for (const Parameter& parameter : model.parameters()) parameter.full();
+    std::ranges::for_each(parameters, gather);
     return;
   }
   fs::create_directories(folder);
-  remove_other_weights(folder, write_weights(model.parameters(), folder, options));
+  remove_other_weights(folder, write_weights(parameters, folder, options, gather));
   json config = json::parse(model.config().json);
   config["dtype"] = config["torch_dtype"] = options.dtype == DType::f32 ? "float32" : "bfloat16";
   if (model.config().prediction_layers > 0) config["num_nextn_predict_layers"] = 0;
   write_json(folder / "config.json", config);
+}
+
+void export_adapter(ModuleBase& model, const fs::path& folder, const std::string& base_model,
+                    const ExportOptions& options) {
+  require(is_floating(options.dtype), "weights cannot be exported as {}", options.dtype);
+  const std::vector<AdaptedWeight> adapted = adapted_weights(model);
+  if (adapted.empty()) reject("there is no adapter to export, because the model has no LoRA");
+  refuse_beside(folder, "config.json", "a model");
+  Parameters parameters;
+  for (const AdaptedWeight& each : adapted) parameters.insert(parameters.end(), {each.a, each.b});
+  if (!options.writes) {
+    std::ranges::for_each(parameters, &Parameter::full);
+    return;
+  }
+  fs::create_directories(folder);
+  write_tensors(folder / "adapter_model.safetensors", parameters, options.dtype, &Parameter::full, "base_model.model.");
+  const AdaptedWeight& first = adapted.front();
+  write_json(folder / adapter_config_name, {{"peft_type", "LORA"},
+                                            {"task_type", "CAUSAL_LM"},
+                                            {"base_model_name_or_path", base_model},
+                                            {"r", first.a.shape()[0]},
+                                            {"lora_alpha", plain_number(first.alpha)},
+                                            {"lora_dropout", first.dropout},
+                                            {"target_modules", adapted_targets(model)},
+                                            {"fan_in_fan_out", first.transposed},
+                                            {"bias", "none"},
+                                            {"inference_mode", true}});
 }
 
 }  // namespace quern::nn::hf

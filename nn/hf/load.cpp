@@ -4,10 +4,14 @@
 #include <set>
 
 #include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <quern/core/io/safetensors.h>
+#include <quern/core/raw.h>
 #include <quern/nn/hf/config_reader.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/nn/lora.h>
 #include <quern/nn/moe/experts.h>
 
 namespace quern::nn::hf {
@@ -16,6 +20,15 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 using safetensors::StoredTensor;
+
+/// Loading takes a few copies of this many elements, beside the shard itself.
+constexpr int64_t piece_size = int64_t{1} << 20;
+
+/// The pages of a mapped file count as this process's memory from when they are read until they are given back.
+void release_pages(std::span<const std::byte> bytes) {
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize();
+  madvise(const_cast<std::byte*>(bytes.data()) - lead, lead + bytes.size(), MADV_DONTNEED);
+}
 
 json read_json(const fs::path& path) { return parse_object(MappedFile(path).text(), path.string()); }
 
@@ -91,7 +104,7 @@ class Weights {
       skip_prediction_layers(decoder->config());
       if (!can_export(decoder->config())) excuse_biases(model.parameters());
     }
-    check(model.parameters());
+    check(base_parameters(model));
   }
 
   const Notes& notes() const { return notes_; }
@@ -119,7 +132,10 @@ class Weights {
     Shape shape;         ///< that the tensor must have
     int64_t offset = 0;  ///< of the parameter within it
 
-    void read(int64_t first, std::span<float> out) const { tensor->read(offset + first, out); }
+    void read(int64_t first, std::span<float> out) const {
+      tensor->read(offset + first, out);
+      release_pages(tensor->bytes);
+    }
   };
 
   std::optional<Source> take(const std::string& name, const Shape& shape) {
@@ -210,13 +226,29 @@ Notes check_weights(ModuleBase& model, const fs::path& folder) { return Weights(
 
 Notes load_weights(ModuleBase& model, const fs::path& folder) {
   const Weights weights(model, folder);
-  for (const Parameter& parameter : model.parameters()) {
-    const Tensor& master = parameter.shard().master;
-    const std::vector<float> values = weights.read(parameter, parameter.shard().begin, master.numel());
-    parameter.assign_shard(Tensor::from(values, master.shape(), master.device()));
-    synchronize(master.device());  // else queued copies could hold the whole shard in host memory
+  for (const Parameter& parameter : base_parameters(model)) {
+    const Shard& shard = parameter.shard();
+    for (int64_t first = 0; first < shard.master.numel(); first += piece_size) {
+      const int64_t count = std::min(piece_size, shard.master.numel() - first);
+      const Device device = shard.master.device();
+      const Tensor piece = Tensor::from(weights.read(parameter, shard.begin + first, count), {count}, device);
+      raw::copy(piece, raw::slice(shard.master, 0, first, first + count));
+      synchronize(device);  // else queued copies could hold the whole shard in host memory
+    }
+    if (shard.compute) raw::copy(shard.master, shard.compute);
+    parameter.mark_updated();
   }
   return weights.notes();
+}
+
+DType lossless_dtype(const fs::path& folder) {
+  for (const fs::path& path : weight_files(folder)) {
+    const safetensors::Reader file(path);
+    for (const auto& [name, tensor] : file.tensors()) {
+      if (tensor.shape.size() > 1 && tensor.dtype != "BF16" && !is_stale_buffer(name)) return DType::f32;
+    }
+  }
+  return DType::bf16;
 }
 
 }  // namespace quern::nn::hf

@@ -17,9 +17,12 @@ using Notes = std::vector<std::string>;
 /// It reads only the files' headers, and the model need not have memory yet.
 Notes check_weights(ModuleBase& model, const std::filesystem::path& folder);
 
-/// Checks, and then sets every parameter of a model that has memory. All processes call it, and each reads only the
-/// elements that it holds.
+/// Checks, and then sets every parameter of a model that has memory, except LoRA's adapters. All processes call it, and
+/// each reads only the elements that it holds.
 Notes load_weights(ModuleBase& model, const std::filesystem::path& folder);
+
+/// The type of export that rounds none of the folder's matrices: bf16 if they all are, else f32.
+DType lossless_dtype(const std::filesystem::path& folder);
 
 struct ExportOptions {
   DType dtype = DType::f32;                ///< routers' biases stay f32
@@ -30,8 +33,13 @@ struct ExportOptions {
 /// False if the experts balance by a bias that the family lacks in transformers, which would then route differently.
 bool can_export(const DecoderConfig& config);
 
-/// Writes config.json and the weights, in place of any that `folder` holds. All processes call it, and gather one
-/// parameter at a time.
+/// Writes config.json and the weights, with any adapters merged into them, in place of any that `folder` holds. All
+/// processes call it, and gather one parameter at a time.
 void export_model(Decoder& model, const std::filesystem::path& folder, const ExportOptions& options = {});
+
+/// Writes LoRA's adapters alone, as PEFT reads them. `base_model` is the folder or name of the model that they adapt.
+/// All processes call it. A model and an adapter are never written to the same folder.
+void export_adapter(ModuleBase& model, const std::filesystem::path& folder, const std::string& base_model,
+                    const ExportOptions& options = {});
 
 }  // namespace quern::nn::hf

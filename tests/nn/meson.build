@@ -4,6 +4,7 @@ nn_tests = executable(
     'hf_config_test.cpp',
     'hf_weights_test.cpp',
     'hooks_test.cpp',
+    'lora_test.cpp',
     'module_test.cpp',
     'moe_test.cpp',
     'optimizer_test.cpp',

@@ -1,0 +1,45 @@
+// Low-rank adaptation (LoRA), applied to a model from outside. Names and first values are PEFT's.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <quern/nn/layers.h>
+
+namespace quern::nn {
+
+struct LoraOptions {
+  int64_t r = 8;
+  std::optional<double> alpha;  ///< the adapters' products are scaled by alpha / r; by default it is r
+  double dropout = 0;           ///< of the adapters' input
+  /// Each is the end of a projection's path, such as "q_proj" or "0.mlp.up_proj", or is "all-linear" for all.
+  /// By default, the projections that make attention's queries and values.
+  std::vector<std::string> target_modules;
+};
+
+/// Freezes every parameter, and gives each target, a Linear or a part of a JointLinear, the two that are trained:
+/// "lora_A.weight" and "lora_B.weight". B starts at zero. Call it once, before the model has memory.
+/// A target that matches nothing, or that matches any other kind of matrix, is an InputError.
+void apply_lora(ModuleBase& model, const LoraOptions& options = {});
+
+struct AdaptedWeight {
+  Parameter weight;
+  bool transposed = false;  ///< the weight is [in, out]
+  Parameter a;
+  Parameter b;
+  double alpha = 1;
+  double dropout = 0;
+
+  /// The whole f32 weight that needs no adapter. On a sharded model, all processes must call it together.
+  Tensor merged() const;
+};
+
+/// Empty without LoRA.
+std::vector<AdaptedWeight> adapted_weights(ModuleBase& model);
+/// The model's parameters without the adapters'.
+Parameters base_parameters(ModuleBase& model);
+/// The shortest `target_modules` that match just what has adapters.
+std::vector<std::string> adapted_targets(ModuleBase& model);
+
+}  // namespace quern::nn
