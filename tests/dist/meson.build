@@ -8,6 +8,7 @@ dist_tests = executable(
     'experts_test.cpp',
     'fsdp_test.cpp',
     'layouts_test.cpp',
+    'lora_test.cpp',
     'models.cpp',
     'pipeline_test.cpp',
     'rig.cpp',
