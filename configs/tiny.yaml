@@ -1,6 +1,7 @@
 # The quick start: a small Llama learns, byte by byte, from Quern's own manual and headers.
 run:
   sample_tokens: 400
+  allow_edited_data: true
 
 model:
   model_type: llama

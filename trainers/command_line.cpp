@@ -19,8 +19,14 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   std::vector<std::string> words;
   add_config_words(app, words);
 
-  CLI::App& eval = *app.add_subcommand("eval", "Prints the validation loss");
+  CLI::App& eval = *app.add_subcommand("eval", "Prints the validation loss, of the newest checkpoint if there is one");
   add_config_words(eval, words);
+
+  CLI::App& exporting = *app.add_subcommand("export", "Writes a run's checkpoint as a Hugging Face folder");
+  ExportRequest exported;
+  exporting.add_option("RUN_DIR", exported.run_dir, "The folder of the run")->required()->type_name("");
+  exporting.add_option("OUT_DIR", exported.out_dir, "Where to write")->required()->type_name("");
+  exporting.add_option("--step", exported.step, "Instead of the newest")->type_name("N|best");
 
   CLI::App& preparing = *app.add_subcommand("prepare", "Tokenizes text into Megatron's PREFIX.bin and PREFIX.idx");
   PrepareOptions prepared;
@@ -55,6 +61,8 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
 
   if (keys) {
     if (world.rank() == 0) fmt::print("{}", markdown ? config_reference() : config_help());
+  } else if (exporting) {
+    export_run(exported, world);
   } else if (preparing) {
     prepare(words, prepared, world);
   } else if (inspecting) {

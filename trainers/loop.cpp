@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <quern/trainers/interruptions.h>
 #include <quern/trainers/loop.h>
 #include <quern/trainers/metrics/reporter.h>
 #include <quern/trainers/metrics/timeline.h>
@@ -10,26 +11,50 @@ namespace {
 /// A step is reported while the next one runs, unless something has to happen between the two.
 class Loop {
  public:
-  explicit Loop(Trainer& trainer)
-      : trainer_(trainer), config_(trainer.config()), last_(trainer.dataset().steps), reporter_(trainer) {}
+  Loop(Trainer& trainer, Saves& saves, const Standing& standing)
+      : trainer_(trainer),
+        saves_(saves),
+        config_(trainer.config()),
+        first_(standing.latest.step + 1),
+        last_(trainer.dataset().steps),
+        standing_(standing),
+        reporter_(trainer, standing),
+        interruptions_(config_, trainer.world(), saves.checkpointer()) {}
 
-  void run() {
-    for (int64_t step = 1; step <= last_; ++step) {
+  bool run() {
+    if (first_ > 1) {
+      const char* state = is_finished() ? "this run is already finished, at" : "resuming from";
+      reporter_.note(fmt::format("{} step {}", state, first_ - 1));
+    }
+    if (standing_.evaluation_due) close_step(/*is_saved=*/true);
+    for (int64_t step = first_; step <= last_ && !interruptions_.must_stop(); ++step) {
       const dist::StepResult result = is_traced(step) ? trace(step) : trainer_.step(step);
       finish_running();
       running_.emplace(step, result);
-      if (step == 1 || step == last_ || is_evaluated(step) || is_traced(step + 1)) finish_running();
+      interruptions_.poll(/*has_trained=*/true);
+      if (step == first_ || is_saved(step) || is_evaluated(step) || is_traced(step + 1)) finish_running();
     }
-    reporter_.conclude();
+    saves_.checkpointer().wait();
+    if (is_finished()) {
+      reporter_.conclude();
+    } else {
+      reporter_.note(fmt::format("stopped by {}, and saved step {}; the same command resumes", interruptions_.cause(),
+                                 standing_.latest.step));
+    }
+    return is_finished();
   }
 
  private:
+  bool is_finished() const { return standing_.latest.step >= last_ && !standing_.evaluation_due; }
   bool is_traced(int64_t step) const { return std::ranges::count(config_.logging.trace_steps, step) > 0; }
   bool is_evaluated(int64_t step) const {
     return trainer_.dataset().validation && (step % config_.eval.interval == 0 || step == last_);
   }
   bool is_logged(int64_t step) const {
-    return step % config_.logging.interval == 0 || step == last_ || is_evaluated(step);
+    return step % config_.logging.interval == 0 || step == last_ || standing_.evaluation_due;
+  }
+  bool is_saved(int64_t step) const {
+    return step % config_.checkpoint.interval == 0 || step == last_ || interruptions_.must_save();
   }
 
   dist::StepResult trace(int64_t step) {
@@ -46,21 +71,44 @@ class Loop {
     running_.reset();
     const dist::StepReport report = result.read();
     reporter_.count(report);
-    if (!is_logged(step)) return;
-    StepMetrics metrics = reporter_.measure(report);
-    if (is_evaluated(step)) metrics.val_loss = trainer_.validation_loss();
-    reporter_.log(metrics);
+    standing_.latest = reporter_.measure(report);
+    standing_.evaluation_due = is_evaluated(step);
+    close_step(is_saved(step));
+  }
+
+  /// Evaluates, logs and saves the latest step, as far as those are due. A stop cuts an evaluation short, and leaves
+  /// it and the step's record to the job that resumes.
+  void close_step(bool is_saved) {
+    StepMetrics& metrics = standing_.latest;
+    const bool logged = is_logged(metrics.step);
+    if (standing_.evaluation_due) {
+      metrics.val_loss = trainer_.validation_loss([&] {
+        interruptions_.poll(/*has_trained=*/metrics.step >= first_);
+        return interruptions_.must_stop();
+      });
+      standing_.evaluation_due = interruptions_.must_stop();
+    }
+    if (logged && !standing_.evaluation_due) reporter_.log(metrics);
+    standing_.best = reporter_.best();
+    const bool is_best = config_.checkpoint.keep_best && standing_.best.step == metrics.step;
+    if (!is_saved && !is_best && !interruptions_.must_save()) return;
+    saves_.save(standing_);
+    interruptions_.restart_clock();
   }
 
   Trainer& trainer_;
+  Saves& saves_;
   const Config& config_;
+  int64_t first_;
   int64_t last_;
+  Standing standing_;
   Reporter reporter_;
+  Interruptions interruptions_;
   std::optional<std::pair<int64_t, dist::StepResult>> running_;
 };
 
 }  // namespace
 
-void run_loop(Trainer& trainer) { Loop(trainer).run(); }
+bool run_loop(Trainer& trainer, Saves& saves, const Standing& standing) { return Loop(trainer, saves, standing).run(); }
 
 }  // namespace quern::trainers

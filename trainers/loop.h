@@ -1,10 +1,11 @@
 #pragma once
 
-#include <quern/trainers/trainer.h>
+#include <quern/trainers/checkpoints/saves.h>
 
 namespace quern::trainers {
 
-/// Runs every step, with its evaluations, metrics and traces. All ranks call it, and rank 0 reports.
-void run_loop(Trainer& trainer);
+/// Runs the steps after `standing`, with their evaluations, metrics, traces and saves. All ranks call it, and rank 0
+/// reports. Returns false if the run was stopped before its end; either way its latest step is on disk.
+bool run_loop(Trainer& trainer, Saves& saves, const Standing& standing);
 
 }  // namespace quern::trainers

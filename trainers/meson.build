@@ -1,3 +1,4 @@
+subdir('checkpoints')
 subdir('commands')
 subdir('tokenizer')
 subdir('config')
@@ -7,10 +8,12 @@ subdir('report')
 
 trainers_lib = library(
   'quern-trainers',
-  command_sources + config_sources + data_sources + metrics_sources + report_sources + files(
+  checkpoints_sources + command_sources + config_sources + data_sources + metrics_sources + report_sources + files(
     'command_line.cpp',
     'failure.cpp',
+    'interruptions.cpp',
     'loop.cpp',
+    'out_of_memory.cpp',
     'run_folder.cpp',
     'sample.cpp',
     'trainer.cpp',

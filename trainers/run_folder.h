@@ -1,11 +1,22 @@
 #pragma once
 
+#include <cstdio>
+#include <memory>
+
 #include <quern/dist/world.h>
 #include <quern/trainers/config/config.h>
 
 namespace quern::trainers {
 
-/// Makes `run.dir`, checks that all ranks see the same one, and writes the resolved config there.
-void prepare_run_folder(const Config& config, const dist::World& world);
+/// Makes `run.dir`, checks that all ranks see the same one, and keeps other jobs out of it while it lives.
+class RunFolder {
+ public:
+  RunFolder(const Config& config, const dist::World& world);
+
+ private:
+  void lock(const Config& config);
+
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> lock_{nullptr, std::fclose};
+};
 
 }  // namespace quern::trainers

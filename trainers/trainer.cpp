@@ -25,16 +25,16 @@ std::unique_ptr<nn::Decoder> build_model(const Config& config) {
 std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World& world) {
   const Config& config = setup.config;
   const ParallelismConfig& parallelism = config.parallelism;
-  const DType automatic = world.device() == Device::cuda ? DType::bf16 : DType::f32;
   auto layout = dist::fully_shard(*setup.model, world,
                                   {.strategy = parallelism.sharding,
                                    .dp_replicate = static_cast<int>(parallelism.dp_replicate),
                                    .pp = static_cast<int>(parallelism.pp),
                                    .virtual_stages = static_cast<int>(parallelism.virtual_stages),
                                    .ep = static_cast<int>(parallelism.ep),
-                                   .dtype = config.training.precision.value_or(automatic),
+                                   .dtype = precision_on(world.device(), config),
                                    .seed = static_cast<uint64_t>(config.run.seed)});
-  if (const auto& folder = config.model.from_pretrained) nn::hf::load_weights(*setup.model, *folder);
+  if (const auto& folder = config.model.from_pretrained; folder && !setup.has_checkpoint)
+    nn::hf::load_weights(*setup.model, *folder);
   if (world.device() == Device::cuda) nn::annotate_with_nvtx(*setup.model);
   return layout;
 }
@@ -53,6 +53,10 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const Setup& setup) {
 }
 
 }  // namespace
+
+DType precision_on(Device device, const Config& config) {
+  return config.training.precision.value_or(device == Device::cuda ? DType::bf16 : DType::f32);
+}
 
 Setup check_setup(const std::vector<std::string>& words, const dist::World& world) {
   std::optional<Setup> setup;
@@ -109,11 +113,12 @@ nn::Batch Trainer::batch_of(std::optional<Prefetcher>& prefetcher, const Samples
 
 dist::StepResult Trainer::step(int64_t number) { return step_(batch_of(train_batches_, dataset().train, number - 1)); }
 
-std::optional<double> Trainer::validation_loss() {
+std::optional<double> Trainer::validation_loss(const std::function<bool()>& gives_up) {
   const std::optional<Samples>& source = dataset().validation;
   if (!source) return std::nullopt;
   dist::Score total;
   for (int64_t index = 0; index < dataset().validation_batches; ++index) {
+    if (gives_up && gives_up()) return std::nullopt;
     const dist::Score score = step_.evaluate(batch_of(validation_batches_, *source, index));
     total = {total.loss + score.loss, total.targets + score.targets};
   }

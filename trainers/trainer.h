@@ -16,7 +16,11 @@ struct Setup {
   Config config;
   Dataset dataset;
   std::unique_ptr<nn::Decoder> model;
+  bool has_checkpoint = false;  ///< that will be loaded, so the pretrained weights need not be
 };
+
+/// The type of the maths.
+DType precision_on(Device device, const Config& config);
 
 /// `words` are config files and overrides. All ranks call it, and if one finds a fault they all throw.
 Setup check_setup(const std::vector<std::string>& words, const dist::World& world);
@@ -32,8 +36,8 @@ class Trainer {
 
   /// Queues step `number`, which counts from 1.
   dist::StepResult step(int64_t number);
-  /// The mean over the validation data's scored tokens, if there are any.
-  std::optional<double> validation_loss();
+  /// The mean over the validation data's scored tokens, if there are any. `gives_up` is asked before each batch.
+  std::optional<double> validation_loss(const std::function<bool()>& gives_up = nullptr);
 
   const Config& config() const { return setup_.config; }
   const Dataset& dataset() const { return setup_.dataset; }

@@ -29,4 +29,10 @@ class AtomicFile {
   int descriptor_;
 };
 
+inline void write_file(const std::filesystem::path& path, std::string_view text) {
+  AtomicFile file(path);
+  file.write(text);
+  file.commit();
+}
+
 }  // namespace quern

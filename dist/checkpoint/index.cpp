@@ -144,9 +144,7 @@ Index read_index(const std::filesystem::path& folder) {
 }
 
 void write_index(const std::filesystem::path& folder, const Index& index) {
-  AtomicFile file(folder / index_name);
-  file.write(format_index(index));
-  file.commit();
+  write_file(folder / index_name, format_index(index));
 }
 
 std::string encode(const SavedTensors& tensors) { return json(tensors).dump(); }

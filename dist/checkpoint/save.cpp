@@ -30,9 +30,7 @@ struct Save {
       attempt(world.rank() == 0, [&] {
         index.tensors = merge(all);
         for (const auto& [name, text] : options->files) {
-          AtomicFile file(draft / name);
-          file.write(text);
-          file.commit();
+          write_file(draft / name, text);
           index.files[name] = checksum(text);
         }
         write_index(draft, index);

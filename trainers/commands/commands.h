@@ -14,6 +14,14 @@ void evaluate(const std::vector<std::string>& words, const dist::World& world);
 /// Writes the page that compares these runs to the file `out`.
 void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world);
 
+struct ExportRequest {
+  std::string run_dir;
+  std::string out_dir;
+  std::string step;  ///< a number, "best", or empty for the newest
+};
+/// Writes a checkpoint as a Hugging Face folder.
+void export_run(const ExportRequest& request, const dist::World& world);
+
 struct PrepareOptions {
   std::string tokenizer;
   std::string prefix;

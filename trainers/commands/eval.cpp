@@ -1,8 +1,44 @@
+#include <quern/dist/watchdog.h>
+#include <quern/trainers/checkpoints/experiment.h>
+#include <quern/trainers/checkpoints/saved_model.h>
+#include <quern/trainers/checkpoints/saves.h>
 #include <quern/trainers/commands/commands.h>
-#include <quern/trainers/failure.h>
-#include <quern/trainers/trainer.h>
+#include <quern/trainers/out_of_memory.h>
 
 namespace quern::trainers {
+namespace {
+
+/// Whether `run.dir` holds checkpoints of the config's model. The data and all else may differ.
+bool has_own_checkpoint(const Setup& setup, const dist::World& world) {
+  const Config& config = setup.config;
+  const auto newest = newest_index(config, world);
+  std::vector<Change> changes;
+  together(world, [&] {
+    if (!newest) return;
+    changes = changes_since(newest->notes(), describe_experiment(setup, world.device()), config);
+    std::erase_if(changes, [](const Change& change) { return !change.key.starts_with("model."); });
+    if (changes.empty() || config.model.from_pretrained) return;
+    reject("{} holds the checkpoints of another model:{}\ngive that model's keys, or another run.dir",
+           config.run.dir.string(), list_changes(changes));
+  });
+  if (!changes.empty() && world.rank() == 0) {
+    fmt::print("evaluating {}, since {} holds the checkpoints of another model:{}\n",
+               config.model.from_pretrained->string(), config.run.dir.string(), list_changes(changes));
+  }
+  return newest && changes.empty();
+}
+
+void load_newest(const Trainer& trainer) {
+  const dist::World& world = trainer.world();
+  const dist::Search search =
+      dist::use_newest_checkpoint(checkpoints_of(trainer.config().run.dir), world,
+                                  [&](const dist::Checkpoint& found) { found.load(trainer.model(), world); });
+  if (world.rank() > 0) return;
+  warn_of_damage(search);
+  fmt::print("evaluating {}\n", search.found.value().folder().string());
+}
+
+}  // namespace
 
 void evaluate(const std::vector<std::string>& words, const dist::World& world) {
   Setup setup = check_setup(words, world);
@@ -11,9 +47,14 @@ void evaluate(const std::vector<std::string>& words, const dist::World& world) {
       reject("there is nothing to evaluate on; give data.validation or data.validation_fraction");
   });
   const dist::World on_device = Trainer::join(setup.config);
-  Trainer trainer(std::move(setup), on_device);
-  const double loss = trainer.validation_loss().value_or(0);
-  if (world.rank() == 0) fmt::print("validation loss {:.6f}\n", loss);
+  const bool has_checkpoint = setup.has_checkpoint = has_own_checkpoint(setup, on_device);
+  const dist::Watchdog watchdog(world, {setup.config.debug.timeout});
+  const std::unique_ptr<Trainer> trainer = make_trainer(std::move(setup), on_device);
+  explaining_memory(*trainer, [&] {
+    if (has_checkpoint) load_newest(*trainer);
+    const double loss = trainer->validation_loss().value_or(0);
+    if (world.rank() == 0) fmt::print("validation loss {:.6f}\n", loss);
+  });
 }
 
 }  // namespace quern::trainers

@@ -1,5 +1,6 @@
 command_sources = files(
   'eval.cpp',
+  'export.cpp',
   'inspect.cpp',
   'prepare.cpp',
   'report.cpp',

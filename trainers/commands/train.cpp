@@ -1,34 +1,63 @@
-#include <quern/nn/hf/weights.h>
+#include <csignal>
+
+#include <quern/core/io/atomic_file.h>
+#include <quern/dist/watchdog.h>
+#include <quern/trainers/checkpoints/experiment.h>
+#include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/commands/commands.h>
+#include <quern/trainers/interruptions.h>
 #include <quern/trainers/loop.h>
 #include <quern/trainers/metrics/summary.h>
+#include <quern/trainers/out_of_memory.h>
 #include <quern/trainers/run_folder.h>
 #include <quern/trainers/sample.h>
 
 namespace quern::trainers {
+namespace {
 
-void train(const std::vector<std::string>& words, const dist::World& world) {
-  Setup setup = check_setup(words, world);
-  prepare_run_folder(setup.config, world);
-  const dist::World on_device = Trainer::join(setup.config);
-  Trainer trainer(std::move(setup), on_device);
+void hand_over(const Trainer& trainer) {
   const Config& config = trainer.config();
-  const bool speaks = world.rank() == 0;
-  if (speaks) fmt::print("{}\n", summarize(trainer));
-  std::fflush(stdout);
-
-  run_loop(trainer);
-
+  const bool speaks = trainer.world().rank() == 0;
   if (config.checkpoint.export_hf) {
     const auto folder = config.run.dir / "hf";
     const DType dtype = config.checkpoint.export_dtype.value_or(trainer.layout().dtype());
-    nn::hf::export_model(trainer.model(), folder, {.dtype = dtype, .writes = speaks});
+    export_folder(trainer.model(), trainer.dataset().tokenizer_files(), folder, dtype, speaks);
     if (speaks) fmt::print("exported to {}\n", folder.string());
   }
   if (config.run.sample_tokens > 0) {
     const std::string text = write_sample(trainer);
     if (speaks) fmt::print("\nA sample:\n\n{}\n", text);
   }
+}
+
+}  // namespace
+
+void train(const std::vector<std::string>& words, const dist::World& world) {
+  catch_signal(SIGUSR1);
+  std::signal(SIGXFSZ, SIG_IGN);  // a file past its size limit is then an error like a full disk
+  Setup setup = check_setup(words, world);
+  // Until here there was nothing to save, and tokenizing can take long.
+  catch_signal(SIGTERM);
+  catch_signal(SIGINT);
+
+  const RunFolder folder(setup.config, world);
+  const dist::World on_device = Trainer::join(setup.config);
+  dist::Texts experiment;
+  together(world, [&] { experiment = describe_experiment(setup, on_device.device()); });
+  setup.has_checkpoint = check_resume(setup.config, experiment, world);
+
+  const dist::Watchdog watchdog(world, {setup.config.debug.timeout, [] { return has_caught(SIGTERM); }});
+  const std::unique_ptr<Trainer> trainer = make_trainer(std::move(setup), on_device);
+  explaining_memory(*trainer, [&] {
+    Saves saves(*trainer, experiment);
+    const Standing standing = saves.resume();
+    if (world.rank() == 0) {
+      write_file(trainer->config().run.dir / "config.yaml", to_yaml(trainer->config()));
+      fmt::print("{}\n", summarize(*trainer));
+      std::fflush(stdout);
+    }
+    if (run_loop(*trainer, saves, standing)) hand_over(*trainer);
+  });
 }
 
 }  // namespace quern::trainers

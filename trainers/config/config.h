@@ -1,6 +1,7 @@
 // What a run is told. The defaults, ranges and meanings of the keys are in keys.cpp.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -24,9 +25,13 @@ enum class Overlong : uint8_t { error, truncate, drop };
 enum class Recompute : uint8_t { none, full };
 enum class OptimizerType : uint8_t { adamw, sgd };
 
+using Seconds = std::chrono::duration<double>;
+
 struct RunConfig {
   std::filesystem::path dir;
   std::optional<std::filesystem::path> cache_dir;
+  bool allow_changes{};
+  bool allow_edited_data{};
   int64_t seed{};
   std::optional<Device> device;  ///< empty for auto
   bool deterministic{};
@@ -79,6 +84,7 @@ struct TrainingConfig {
   double max_grad_norm{};
   Recompute recompute{};
   dist::GraphMode cuda_graph{};
+  std::optional<Seconds> time_limit;
 };
 
 struct OptimizerConfig {
@@ -111,6 +117,10 @@ struct ParallelismConfig {
 };
 
 struct CheckpointConfig {
+  int64_t interval{};
+  Seconds every{};
+  int64_t keep_last{};
+  bool keep_best{};
   bool export_hf{};
   std::optional<DType> export_dtype;  ///< empty for auto
 };
@@ -128,6 +138,7 @@ struct LoggingConfig {
 
 struct DebugConfig {
   bool stress{};
+  Seconds timeout{};
 };
 
 struct Config {

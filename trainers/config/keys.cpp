@@ -10,6 +10,7 @@ namespace {
 using dist::GraphMode;
 using types::Choice;
 using types::Count;
+using types::Duration;
 using types::Flag;
 using types::Limit;
 using types::List;
@@ -45,6 +46,10 @@ std::vector<Key> run_keys(RunConfig& run) {
       key("run.dir", run.dir, Path{{"a folder"}}, unset, "Where the run writes; runs/NAME for a config NAME.yaml."),
       key("run.cache_dir", run.cache_dir, Path{{"a folder"}}, unset,
           "Where tokenized text is kept; quern in $XDG_CACHE_HOME, or else ~/.cache/quern."),
+      key("run.allow_changes", run.allow_changes, Flag{}, "false",
+          "Resumes even if the model's keys, data, seed, global batch, optimizer or schedule have changed."),
+      key("run.allow_edited_data", run.allow_edited_data, Flag{}, "false",
+          "Resumes even if data files were edited, or a glob now finds other files."),
       key("run.seed", run.seed, Count{0, 1'000'000'000'000'000'000}, "1337",
           "Decides the first weights, dropout and the order of the data."),
       key("run.device", run.device, device, "auto", "Where to train; auto takes the GPU if there is one."),
@@ -135,6 +140,8 @@ std::vector<Key> training_keys(TrainingConfig& training) {
           "With full, each block's forward runs again during backward, to save memory."),
       key("training.cuda_graph", training.cuda_graph, graph_mode, "auto",
           "Replays the step as one graph, or as one per block; auto takes the fastest that is safe."),
+      key("training.time_limit", training.time_limit, Duration{}, unset,
+          "The job saves and stops this long after its start."),
   };
 }
 
@@ -187,6 +194,12 @@ std::vector<Key> parallelism_keys(ParallelismConfig& parallelism) {
 
 std::vector<Key> output_keys(Config& config) {
   return {
+      key("checkpoint.interval", config.checkpoint.interval, Count{}, "1000",
+          "Steps between saves. The last step is always saved."),
+      key("checkpoint.every", config.checkpoint.every, Duration{}, "30m", "The longest time between saves."),
+      key("checkpoint.keep_last", config.checkpoint.keep_last, Count{}, "3", "How many of the newest saves are kept."),
+      key("checkpoint.keep_best", config.checkpoint.keep_best, Flag{}, "true",
+          "Also saves and keeps the step with the lowest validation loss."),
       key("checkpoint.export_hf", config.checkpoint.export_hf, Flag{}, "false",
           "Writes the trained model to hf/ in run.dir, for transformers."),
       key("checkpoint.export_dtype", config.checkpoint.export_dtype, float_types(), "auto",
@@ -200,6 +213,8 @@ std::vector<Key> output_keys(Config& config) {
           "Steps of which a Perfetto timeline is written."),
       key("debug.stress", config.debug.stress, Flag{}, "false",
           "Delays streams at random and fills unused memory with NaN, to expose races."),
+      key("debug.timeout", config.debug.timeout, Duration{}, "10m",
+          "A job whose ranks wait for each other in vain is ended within this time."),
   };
 }
 

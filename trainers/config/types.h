@@ -2,6 +2,10 @@
 // can `write` YAML that reads back the same.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
@@ -51,6 +55,31 @@ struct Real {
     return (positive && rounded == 0) || (below_one && rounded >= 1) ? std::nullopt : real;
   }
   static std::string write(double real) { return fmt::to_string(real); }
+};
+
+/// Such as 3h50m. A bare number is refused: Slurm would take it for minutes, and most else for seconds.
+struct Duration {
+  using Type = Seconds;
+  static constexpr std::array<std::pair<std::string_view, double>, 5> units{
+      {{"d", 86400}, {"h", 3600}, {"m", 60}, {"s", 1}, {"ms", 1e-3}}};
+
+  static std::string expects() { return "a time above 0 in d, h, m, s or ms, such as 90s or 3h50m"; }
+  static std::optional<Seconds> read(const Value& value) {
+    double total = 0;
+    for (std::string_view rest = value.text; !rest.empty();) {
+      double count = -1;
+      rest.remove_prefix(std::from_chars(rest.begin(), rest.end(), count).ptr - rest.begin());
+      const std::string_view name = rest.substr(0, rest.find_first_of("0123456789 "));
+      const auto* unit = std::ranges::find(units, name, [](const auto& each) { return each.first; });
+      if (count < 0 || unit == units.end()) return std::nullopt;
+      total += count * unit->second;
+      rest.remove_prefix(std::min(rest.find_first_not_of(' ', name.size()), rest.size()));
+    }
+    return total > 0 && total < 1e9 ? std::optional(Seconds(total)) : std::nullopt;
+  }
+  static std::string write(Seconds time) {
+    return std::fmod(time.count(), 60) == 0 ? fmt::format("{}m", time.count() / 60) : fmt::format("{}s", time.count());
+  }
 };
 
 struct Text {

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <string>
 
+#include <nlohmann/json.hpp>
+
 #include <quern/core/error.h>
 #include <quern/trainers/metrics/metrics.h>
 
@@ -13,6 +15,21 @@ namespace {
 std::string field(std::string_view key, std::optional<double> value) {
   if (!value) return "";
   return std::isfinite(*value) ? fmt::format(", \"{}\": {}", key, *value) : fmt::format(", \"{}\": null", key);
+}
+
+/// A job that was killed leaves later records, and maybe half of one.
+size_t bytes_up_to(const std::filesystem::path& path, int64_t kept) {
+  std::ifstream in(path);
+  size_t read = 0;
+  size_t end = 0;
+  for (std::string line; std::getline(in, line) && !in.eof();) {
+    read += line.size() + 1;
+    const auto record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!record.is_object() || !record.contains("step")) continue;
+    if (record["step"] > kept) break;
+    end = read;
+  }
+  return end;
 }
 
 }  // namespace
@@ -31,14 +48,42 @@ std::array<TaggedValue, 11> scalars_of(const StepMetrics& metrics) {
            {"moe/max_load", metrics.max_load}}};
 }
 
-MetricsFile::MetricsFile(std::filesystem::path path) : path_(std::move(path)), out_(path_) { check_stream(); }
+std::string format_record(const StepMetrics& metrics) {
+  std::string line = fmt::format(R"({{"step": {})", metrics.step);
+  for (const auto& [tag, value] : scalars_of(metrics)) line += field(tag, value);
+  return line + "}";
+}
+
+StepMetrics parse_record(std::string_view line) {
+  const auto record = nlohmann::json::parse(line);
+  const auto read = [&](const char* tag) -> std::optional<double> {
+    if (!record.contains(tag)) return std::nullopt;
+    return record[tag].is_null() ? NAN : record[tag].get<double>();
+  };
+  return {record.at("step"),
+          record.at("tokens"),
+          read("train/loss").value_or(0),
+          read("train/grad_norm").value_or(0),
+          read("train/lr").value_or(0),
+          read("val/loss"),
+          read("perf/step_ms").value_or(0),
+          read("perf/tokens_per_sec").value_or(0),
+          read("perf/mfu"),
+          read("mem/peak_gib").value_or(0),
+          read("train/aux_loss"),
+          read("moe/max_load")};
+}
+
+MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::move(path)), last_step_(kept) {
+  if (std::error_code absent; is_regular_file(path_, absent)) resize_file(path_, bytes_up_to(path_, kept));
+  out_.open(path_, std::ios::app);
+  check_stream();
+}
 
 void MetricsFile::write(const StepMetrics& metrics) {
   require(metrics.step > last_step_, "{}: step {} cannot follow step {}", path_.string(), metrics.step, last_step_);
   last_step_ = metrics.step;
-  out_ << fmt::format(R"({{"step": {})", metrics.step);
-  for (const auto& [tag, value] : scalars_of(metrics)) out_ << field(tag, value);
-  out_ << "}\n" << std::flush;
+  out_ << format_record(metrics) << '\n' << std::flush;
   check_stream();
 }
 

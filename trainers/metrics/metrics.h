@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <string>
 #include <string_view>
 
 namespace quern::trainers {
@@ -31,11 +32,22 @@ struct TaggedValue {
 /// All but the step, under the names that they have in metrics.jsonl and in TensorBoard.
 std::array<TaggedValue, 11> scalars_of(const StepMetrics& metrics);
 
+/// A line of metrics.jsonl, without its end, and the reverse. A null is read as NaN.
+std::string format_record(const StepMetrics& metrics);
+StepMetrics parse_record(std::string_view line);
+
+/// How far a run has got.
+struct Standing {
+  StepMetrics latest;
+  StepMetrics best;             ///< by validation loss
+  bool evaluation_due = false;  ///< the latest step is still to be evaluated and logged
+};
+
 /// metrics.jsonl: one flat object per step, at full precision. JSON has no NaN or infinity, so they become null.
 class MetricsFile {
  public:
-  /// Replaces the file, whose folder must exist.
-  explicit MetricsFile(std::filesystem::path path);
+  /// Goes on after the records up to step `kept`, and drops the rest. The file's folder must exist.
+  explicit MetricsFile(std::filesystem::path path, int64_t kept = 0);
 
   /// Steps must rise, so a step's validation loss goes into its one record. The line is flushed.
   void write(const StepMetrics& metrics);

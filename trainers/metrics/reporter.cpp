@@ -24,17 +24,21 @@ std::optional<double> peak_flops(Device device, DType dtype) {
 
 }  // namespace
 
-Reporter::Reporter(const Trainer& trainer)
-    : trainer_(trainer), peak_flops_(peak_flops(trainer.world().device(), trainer.layout().dtype())) {
+Reporter::Reporter(const Trainer& trainer, const Standing& standing)
+    : trainer_(trainer),
+      peak_flops_(peak_flops(trainer.world().device(), trainer.layout().dtype())),
+      latest_(standing.latest),
+      best_(standing.best) {
   if (trainer.world().rank() > 0) return;
-  file_.emplace(trainer.config().run.dir / "metrics.jsonl");
+  const int64_t kept = standing.latest.step - (standing.evaluation_due ? 1 : 0);
+  file_.emplace(trainer.config().run.dir / "metrics.jsonl", kept);
+  if (trainer.config().logging.tensorboard && (kept < trainer.dataset().steps || standing.evaluation_due))
+    events_.emplace(trainer.config().run.dir / "tensorboard", kept + 1);
   progress_.emplace(trainer.dataset().steps);
 }
 
 void Reporter::count(const dist::StepReport& report) {
   ++steps_since_;
-  if (file_ && !events_ && trainer_.config().logging.tensorboard)
-    events_.emplace(trainer_.config().run.dir / "tensorboard", report.update.step);
   if (report.update.skips_in_a_row > 0)
     note(fmt::format("step {}: the gradient is not finite, so all ranks skip this update", report.update.step));
 }

@@ -13,7 +13,8 @@ namespace quern::trainers {
 /// Times the steps, and on rank 0 writes their metrics to the terminal and to `run.dir`.
 class Reporter {
  public:
-  explicit Reporter(const Trainer& trainer);
+  /// Records of steps that the run is about to make again are dropped.
+  Reporter(const Trainer& trainer, const Standing& standing);
 
   /// Call it as each step ends. A skipped update is said aloud.
   void count(const dist::StepReport& report);
@@ -21,6 +22,7 @@ class Reporter {
   StepMetrics measure(const dist::StepReport& report) const;
   /// Restarts the clock, so whatever ran since `measure` is left out of the speed.
   void log(const StepMetrics& metrics);
+  const StepMetrics& best() const { return best_; }
   void note(std::string_view line);
   /// Prints the run's result.
   void conclude();
@@ -30,7 +32,7 @@ class Reporter {
 
   const Trainer& trainer_;
   std::optional<MetricsFile> file_;
-  std::optional<EventFile> events_;  ///< begun by the first step, which tells where this job took over
+  std::optional<EventFile> events_;
   std::optional<Progress> progress_;
   std::optional<double> peak_flops_;
   Clock::time_point since_ = Clock::now();

@@ -1,0 +1,1 @@
+checkpoints_sources = files('experiment.cpp', 'saved_model.cpp', 'saves.cpp')

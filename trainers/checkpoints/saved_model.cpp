@@ -1,0 +1,84 @@
+#include <fmt/format.h>
+
+#include <quern/core/io/atomic_file.h>
+#include <quern/nn/hf/config.h>
+#include <quern/nn/hf/weights.h>
+#include <quern/trainers/checkpoints/saved_model.h>
+
+namespace quern::trainers {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_checkpoint(const fs::path& folder) { return fs::is_regular_file(folder / "index.json"); }
+
+SavedModel load(const dist::Checkpoint& checkpoint, const nn::Placement& placement) {
+  dist::Texts files = checkpoint.files();
+  const auto balancing = checkpoint.notes().find("model.balancing");
+  if (!files.contains("config.json") || balancing == checkpoint.notes().end())
+    reject("{} was not saved by train, and does not say what model it holds", checkpoint.folder().string());
+  nn::DecoderConfig config = nn::hf::parse_config(files.extract("config.json").mapped());
+  // Only the bias is part of the model; the other kinds of balancing are part of the loss.
+  config.balancing = balancing->second == "bias" ? nn::Balancing::bias : nn::Balancing::none;
+
+  auto model = std::make_unique<nn::Decoder>(config);
+  for (const nn::Parameter& parameter : model->parameters()) parameter.freeze();
+  nn::initialize(*model, placement);
+  checkpoint.load(*model, dist::alone(placement.device));
+  return {std::move(model), checkpoint, std::move(files)};
+}
+
+dist::Checkpoint best_in(const fs::path& root) {
+  std::optional<dist::Checkpoint> best;
+  for (const auto& [step, folder] : dist::list_checkpoints(root)) {
+    const dist::Checkpoint checkpoint(folder);
+    if (checkpoint.score() && (!best || checkpoint.score() < best->score())) best = checkpoint;
+  }
+  if (!best) reject("no checkpoint in {} has a validation loss, so none is the best", root.string());
+  return *best;
+}
+
+dist::Checkpoint numbered(const fs::path& root, const std::string& wanted) {
+  std::vector<int64_t> steps;
+  for (const auto& [step, folder] : dist::list_checkpoints(root)) {
+    if (std::to_string(step) == wanted) return dist::Checkpoint(folder);
+    steps.push_back(step);
+  }
+  reject("{} has no step {}; give best, or one of {}", root.string(), wanted, fmt::join(steps, ", "));
+}
+
+}  // namespace
+
+bool holds_checkpoint(const fs::path& folder) {
+  return is_checkpoint(folder) || !dist::list_checkpoints(checkpoints_of(folder)).empty();
+}
+
+SavedModel load_saved_model(const fs::path& folder, const nn::Placement& placement, const std::string& step) {
+  if (!holds_checkpoint(folder))
+    reject("{} holds no checkpoint; give the run.dir of a run that has saved one", folder.string());
+  if (is_checkpoint(folder)) {
+    if (!step.empty()) reject("{} is one checkpoint; to choose step {}, give its run.dir", folder.string(), step);
+    return load(dist::Checkpoint(folder), placement);
+  }
+  const fs::path root = checkpoints_of(folder);
+  if (!step.empty()) return load(step == "best" ? best_in(root) : numbered(root, step), placement);
+  std::optional<SavedModel> saved;
+  warn_of_damage(dist::use_newest_checkpoint(root, dist::alone(placement.device),
+                                             [&](const dist::Checkpoint& found) { saved = load(found, placement); }));
+  return std::move(saved).value();
+}
+
+void warn_of_damage(const dist::Search& search) {
+  std::fflush(stdout);
+  for (const auto& [folder, fault] : search.damaged)
+    fmt::print(stderr, "warning: {} is damaged, and was not loaded: {}\n", folder.filename().string(), fault);
+}
+
+void export_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const fs::path& folder, DType dtype,
+                   bool writes) {
+  nn::hf::export_model(model, folder, {.dtype = dtype, .writes = writes});
+  if (!writes) return;
+  for (const auto& [name, text] : tokenizer_files) write_file(folder / name, text);
+}
+
+}  // namespace quern::trainers

@@ -1,0 +1,32 @@
+// A model out of a run's checkpoints, on one process and without the files that the run started from.
+#pragma once
+
+#include <quern/dist/checkpoint.h>
+#include <quern/nn/models/decoder.h>
+
+namespace quern::trainers {
+
+inline std::filesystem::path checkpoints_of(const std::filesystem::path& run_dir) { return run_dir / "checkpoints"; }
+
+struct SavedModel {
+  std::unique_ptr<nn::Decoder> model;  ///< wholly frozen
+  /// Its notes hold the run's keys, and its folder can be passed to Tokenizer::open if it has a tokenizer.json.
+  dist::Checkpoint checkpoint;
+  dist::Texts tokenizer_files;
+};
+
+/// Whether `folder` is a run's folder with checkpoints in it, or one checkpoint.
+bool holds_checkpoint(const std::filesystem::path& folder);
+
+/// `step` is a number, "best", or empty for the newest that is not damaged. Throws InputError.
+SavedModel load_saved_model(const std::filesystem::path& folder, const nn::Placement& placement,
+                            const std::string& step = "");
+
+/// Warns, on stderr, of the checkpoints that were passed over.
+void warn_of_damage(const dist::Search& search);
+
+/// A Hugging Face folder. All processes that share the model call it, and one `writes`.
+void export_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const std::filesystem::path& folder,
+                   DType dtype, bool writes = true);
+
+}  // namespace quern::trainers
