@@ -7,6 +7,7 @@
 #include <quern/core/io/mapped_file.h>
 #include <quern/dist/checkpoint/index.h>
 #include <quern/trainers/checkpoints/experiment.h>
+#include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/config/given.h>
 #include <quern/trainers/config/keys.h>
 #include <quern/trainers/data/files.h>
@@ -56,6 +57,8 @@ dist::Texts describe_experiment(const Setup& setup, Device device) {
   const json model = json::parse(config.model.decoder.json);
   for (const auto& [name, value] : model.items()) texts["model." + name] = value.dump();
   for (const Key& key : keys_of(config)) texts[key.path] = as_utf8(key.write().value_or("unset"));
+  if (const auto& folder = config.model.from_pretrained; folder && config.model.lora)
+    texts[base_model_note] = as_utf8(canonical(*folder));
   if (const auto& tokenizer = setup.dataset.tokenizer; tokenizer && !tokenizer->is_bytes())
     texts["data.tokenizer"] = fmt::format("one with checksum {:016x}", tokenizer->fingerprint());
   if (const std::string& source = setup.dataset.chat_template; !source.empty())
@@ -86,8 +89,7 @@ std::vector<Change> changes_since(const dist::Texts& notes, const dist::Texts& n
     if (!must_stay(name) || value_in(notes) == value_in(now)) continue;
     const std::string key = name.substr(0, name.find(file_mark));
     changes.push_back(
-        {key, fmt::format("{} was {:.100}, and is now {:.100}", config.cite(name), value_in(notes), value_in(now)),
-         key != name});
+        {key, fmt::format("{} was {:.100}, and is now {:.100}", name, value_in(notes), value_in(now)), key != name});
   }
   std::ranges::stable_partition(changes, [](const Change& change) { return !change.is_file; });
   return changes;
