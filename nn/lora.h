@@ -1,22 +1,13 @@
 // Low-rank adaptation (LoRA), applied to a model from outside. Names and first values are PEFT's.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include <quern/nn/layers.h>
+#include <quern/nn/lora/options.h>
 
 namespace quern::nn {
-
-struct LoraOptions {
-  int64_t r = 8;
-  std::optional<double> alpha;  ///< the adapters' products are scaled by alpha / r; by default it is r
-  double dropout = 0;           ///< of the adapters' input
-  /// Each is the end of a projection's path, such as "q_proj" or "0.mlp.up_proj", or is "all-linear" for all.
-  /// By default, the projections that make attention's queries and values.
-  std::vector<std::string> target_modules;
-};
 
 /// Freezes every parameter, and gives each target, a Linear or a part of a JointLinear, the two that are trained:
 /// "lora_A.weight" and "lora_B.weight". B starts at zero. Call it once, before the model has memory.

@@ -27,6 +27,7 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   exporting.add_option("RUN_DIR", exported.run_dir, "The folder of the run")->required()->type_name("");
   exporting.add_option("OUT_DIR", exported.out_dir, "Where to write")->required()->type_name("");
   exporting.add_option("--step", exported.step, "Instead of the newest")->type_name("N|best");
+  exporting.add_flag("--adapter", exported.adapter, "Writes LoRA's adapters alone, for PEFT, instead of merging them");
 
   CLI::App& preparing = *app.add_subcommand("prepare", "Tokenizes text into Megatron's PREFIX.bin and PREFIX.idx");
   PrepareOptions prepared;

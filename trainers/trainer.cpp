@@ -2,6 +2,7 @@
 
 #include <quern/core/portable.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/nn/lora.h>
 #include <quern/trainers/data/blaming.h>
 #include <quern/trainers/failure.h>
 #include <quern/trainers/trainer.h>
@@ -11,15 +12,25 @@ namespace {
 
 std::unique_ptr<nn::Decoder> build_model(const Config& config) {
   auto model = std::make_unique<nn::Decoder>(config.model.decoder);
+  if (const auto& lora = config.model.lora) blaming(config.cite("model.lora"), [&] { nn::apply_lora(*model, *lora); });
   blaming(config.cite("model.freeze"), [&] {
     for (const std::string& glob : config.model.freeze) nn::freeze(*model, glob);
     if (std::ranges::none_of(model->parameters(), &nn::Parameter::trainable)) reject("it leaves nothing to train");
   });
-  if (const auto& folder = config.model.from_pretrained) {
-    blaming(config.cite("model.from_pretrained"), [&] { nn::hf::check_weights(*model, *folder); });
-  }
   for (nn::ModuleBase* block : model->blocks()) block->set_recompute(config.training.recompute == Recompute::full);
   return model;
+}
+
+/// Also keeps `export_dtype: auto` from rounding weights that came with more precision.
+nn::hf::Notes check_pretrained(Setup& setup) {
+  Config& config = setup.config;
+  const auto& folder = config.model.from_pretrained;
+  if (!folder) return {};
+  return blaming(config.cite("model.from_pretrained"), [&] {
+    if (!config.checkpoint.export_dtype && nn::hf::lossless_dtype(*folder) == DType::f32)
+      config.checkpoint.export_dtype = DType::f32;
+    return nn::hf::check_weights(*setup.model, *folder);
+  });
 }
 
 std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World& world) {
@@ -60,6 +71,7 @@ DType precision_on(Device device, const Config& config) {
 
 Setup check_setup(const std::vector<std::string>& words, const dist::World& world) {
   std::optional<Setup> setup;
+  nn::hf::Notes notes;
   together(world, [&] {
     const Config config = load_words(words);
     check_combinations(config, {.world_size = world.size()});
@@ -68,8 +80,11 @@ Setup check_setup(const std::vector<std::string>& words, const dist::World& worl
     }
     Dataset dataset = open_dataset(config);
     check_combinations(config, {.steps = dataset.steps});
-    setup.emplace(Setup{config, std::move(dataset), build_model(config)});
+    notes = check_pretrained(setup.emplace(Setup{config, std::move(dataset), build_model(config)}));
   });
+  if (world.rank() == 0) {
+    for (const std::string& note : notes) fmt::print(stderr, "note: {}\n", note);
+  }
   return std::move(setup).value();
 }
 

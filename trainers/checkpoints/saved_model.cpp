@@ -3,7 +3,10 @@
 #include <quern/core/io/atomic_file.h>
 #include <quern/nn/hf/config.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/nn/lora.h>
 #include <quern/trainers/checkpoints/saved_model.h>
+#include <quern/trainers/config/lora_type.h>
+#include <quern/trainers/config/yaml.h>
 
 namespace quern::trainers {
 namespace {
@@ -22,6 +25,10 @@ SavedModel load(const dist::Checkpoint& checkpoint, const nn::Placement& placeme
   config.balancing = balancing->second == "bias" ? nn::Balancing::bias : nn::Balancing::none;
 
   auto model = std::make_unique<nn::Decoder>(config);
+  if (const auto note = checkpoint.notes().find("model.lora"); note != checkpoint.notes().end()) {
+    if (const auto lora = types::Lora::read(parse_yaml(note->second, checkpoint.folder())))
+      nn::apply_lora(*model, *lora);
+  }
   for (const nn::Parameter& parameter : model->parameters()) parameter.freeze();
   nn::initialize(*model, placement);
   checkpoint.load(*model, dist::alone(placement.device));
@@ -77,6 +84,13 @@ void warn_of_damage(const dist::Search& search) {
 void export_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const fs::path& folder, DType dtype,
                    bool writes) {
   nn::hf::export_model(model, folder, {.dtype = dtype, .writes = writes});
+  if (!writes) return;
+  for (const auto& [name, text] : tokenizer_files) write_file(folder / name, text);
+}
+
+void export_adapter_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const fs::path& folder,
+                           const std::string& base_model, bool writes) {
+  nn::hf::export_adapter(model, folder, base_model, {.writes = writes});
   if (!writes) return;
   for (const auto& [name, text] : tokenizer_files) write_file(folder / name, text);
 }

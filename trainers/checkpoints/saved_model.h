@@ -8,6 +8,9 @@ namespace quern::trainers {
 
 inline std::filesystem::path checkpoints_of(const std::filesystem::path& run_dir) { return run_dir / "checkpoints"; }
 
+/// In the checkpoints of a LoRA run on a pretrained model: that model's folder, as an absolute path.
+constexpr const char* base_model_note = "base model";
+
 struct SavedModel {
   std::unique_ptr<nn::Decoder> model;  ///< wholly frozen
   /// Its notes hold the run's keys, and its folder can be passed to Tokenizer::open if it has a tokenizer.json.
@@ -28,5 +31,8 @@ void warn_of_damage(const dist::Search& search);
 /// A Hugging Face folder. All processes that share the model call it, and one `writes`.
 void export_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const std::filesystem::path& folder,
                    DType dtype, bool writes = true);
+/// The same for LoRA's adapters alone.
+void export_adapter_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const std::filesystem::path& folder,
+                           const std::string& base_model, bool writes = true);
 
 }  // namespace quern::trainers

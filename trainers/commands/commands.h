@@ -17,7 +17,8 @@ void write_report(const std::vector<std::string>& run_dirs, const std::string& o
 struct ExportRequest {
   std::string run_dir;
   std::string out_dir;
-  std::string step;  ///< a number, "best", or empty for the newest
+  std::string step;      ///< a number, "best", or empty for the newest
+  bool adapter = false;  ///< LoRA's adapters alone
 };
 /// Writes a checkpoint as a Hugging Face folder.
 void export_run(const ExportRequest& request, const dist::World& world);

@@ -15,7 +15,7 @@
 namespace quern::trainers {
 namespace {
 
-void hand_over(const Trainer& trainer) {
+void hand_over(const Trainer& trainer, const dist::Texts& experiment) {
   const Config& config = trainer.config();
   const bool speaks = trainer.world().rank() == 0;
   if (config.checkpoint.export_hf) {
@@ -23,6 +23,12 @@ void hand_over(const Trainer& trainer) {
     const DType dtype = config.checkpoint.export_dtype.value_or(trainer.layout().dtype());
     export_folder(trainer.model(), trainer.dataset().tokenizer_files(), folder, dtype, speaks);
     if (speaks) fmt::print("exported to {}\n", folder.string());
+  }
+  if (config.checkpoint.export_adapter) {
+    const auto folder = config.run.dir / "adapter";
+    export_adapter_folder(trainer.model(), trainer.dataset().tokenizer_files(), folder, experiment.at(base_model_note),
+                          speaks);
+    if (speaks) fmt::print("exported the adapter to {}\n", folder.string());
   }
   if (config.run.sample_tokens > 0) {
     const std::string text = write_sample(trainer);
@@ -56,7 +62,7 @@ void train(const std::vector<std::string>& words, const dist::World& world) {
       fmt::print("{}\n", summarize(*trainer));
       std::fflush(stdout);
     }
-    if (run_loop(*trainer, saves, standing)) hand_over(*trainer);
+    if (run_loop(*trainer, saves, standing)) hand_over(*trainer, experiment);
   });
 }
 

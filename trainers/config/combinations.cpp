@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <quern/nn/hf/weights.h>
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/config/keys.h>
 #include <quern/trainers/data/files.h>
@@ -79,6 +80,13 @@ std::vector<Refusal> refusals(const Config& config, const Job& job) {
       {steps && scheduler.warmup_steps + scheduler.decay_steps.value_or(0) > *steps,
        {"lr_scheduler.warmup_steps", "lr_scheduler.decay_steps", length},
        fmt::format("the warm-up and the decay do not fit into the run's {} steps", steps.value_or(0))},
+      {config.checkpoint.export_hf && !nn::hf::can_export(decoder),
+       {"checkpoint.export_hf", "model.balancing", "model.model_type"},
+       "in transformers only deepseek_v3 has the routers' bias, so the export would route differently; balance by aux, "
+       "or do not export"},
+      {config.checkpoint.export_adapter && !(config.model.lora && config.model.from_pretrained),
+       {"checkpoint.export_adapter", "model.lora", "model.from_pretrained"},
+       "an adapter is what LoRA adds to a pretrained model, so it needs both"},
       {has_model && layout.ep > 1 && decoder.experts == 0,
        {"parallelism.ep", "model.model_type"},
        "this model has no experts to spread; set parallelism.ep: 1"},

@@ -13,6 +13,7 @@
 #include <quern/core/dtype.h>
 #include <quern/core/schedule.h>
 #include <quern/dist/modes.h>
+#include <quern/nn/lora/options.h>
 #include <quern/nn/models/decoder_config.h>
 #include <quern/trainers/tokenizer/chat.h>
 #include <quern/trainers/tokenizer/tokenizer.h>
@@ -42,6 +43,7 @@ struct ModelConfig {
   std::optional<std::filesystem::path> from_pretrained;
   std::optional<std::filesystem::path> config;
   std::vector<std::string> freeze;
+  std::optional<nn::LoraOptions> lora;
   std::optional<nn::Balancing> balancing;  ///< empty for auto
   double bias_update_rate{};
   double z_loss_coef{};
@@ -122,6 +124,7 @@ struct CheckpointConfig {
   int64_t keep_last{};
   bool keep_best{};
   bool export_hf{};
+  bool export_adapter{};
   std::optional<DType> export_dtype;  ///< empty for auto
 };
 

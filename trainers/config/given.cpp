@@ -82,6 +82,25 @@ void overlay(Value source, std::vector<Value>& values) {
   values.insert(values.end(), later.begin(), later.end());
 }
 
+/// Whether it lies within one of our own keys, as model.lora.r does.
+bool is_field(const std::string& path) {
+  return is_declared(section_of(path)) && !section_of(section_of(path)).empty();
+}
+
+void put(Value value, std::vector<Value>& values) {
+  std::erase_if(values, [&](const Value& earlier) { return earlier.name == value.name; });
+  values.push_back(std::move(value));
+}
+
+void set_field(Value field, std::vector<Value>& values) {
+  Value key{.kind = Value::Kind::map, .name = section_of(field.name), .origin = field.origin};
+  const auto earlier = std::ranges::find(values, key.name, &Value::name);
+  if (earlier != values.end() && earlier->kind == Value::Kind::map) key.items = earlier->items;
+  field.name = name_of(field.name);
+  put(std::move(field), key.items);
+  put(std::move(key), values);
+}
+
 }  // namespace
 
 const std::vector<std::string>& declared_paths() {
@@ -102,7 +121,15 @@ GivenValues gather_values(const std::vector<std::filesystem::path>& files, const
   for (const auto& file : files) overlay(parse_yaml_file(file), values);
   for (const std::string& text : overrides) overlay(parse_override(text), values);
   GivenValues given;
-  for (Value& value : values) (is_declared(value.name) ? given.declared : given.model).push_back(std::move(value));
+  for (Value& value : values) {
+    if (is_declared(value.name)) {
+      put(std::move(value), given.declared);
+    } else if (is_field(value.name)) {
+      set_field(std::move(value), given.declared);
+    } else {
+      given.model.push_back(std::move(value));
+    }
+  }
   return given;
 }
 

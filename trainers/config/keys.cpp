@@ -2,6 +2,7 @@
 #include <type_traits>
 
 #include <quern/trainers/config/keys.h>
+#include <quern/trainers/config/lora_type.h>
 #include <quern/trainers/config/types.h>
 
 namespace quern::trainers {
@@ -69,6 +70,8 @@ std::vector<Key> model_keys(ModelConfig& model) {
           "A Hugging Face model whose config and weights the run starts from."),
       key("model.config", model.config, Path{{"a file"}}, unset, "A Hugging Face config.json, for random weights."),
       key("model.freeze", model.freeze, List<Text>{{"a glob"}}, "[]", "Names of parameters that are not trained."),
+      key("model.lora", model.lora, types::Lora{}, unset,
+          "Trains only low-rank adapters; by default with r 8 and alpha r, on attention's queries and values."),
       key("model.balancing", model.balancing, balancing, "auto",
           "How experts are kept evenly loaded; auto is bias for deepseek_v3, else aux times router_aux_loss_coef."),
       key("model.bias_update_rate", model.bias_update_rate, Real{}, "1e-3", "How far a router's bias moves in a step."),
@@ -202,8 +205,10 @@ std::vector<Key> output_keys(Config& config) {
           "Also saves and keeps the step with the lowest validation loss."),
       key("checkpoint.export_hf", config.checkpoint.export_hf, Flag{}, "false",
           "Writes the trained model to hf/ in run.dir, for transformers."),
+      key("checkpoint.export_adapter", config.checkpoint.export_adapter, Flag{}, "false",
+          "Writes LoRA's adapters alone to adapter/ in run.dir, for PEFT. In hf/ they are merged into the weights."),
       key("checkpoint.export_dtype", config.checkpoint.export_dtype, float_types(), "auto",
-          "The type of the exported weights."),
+          "The type of the exported model; auto is bf16 if the maths and any pretrained weights are, else fp32."),
       key("eval.interval", config.eval.interval, Count{}, "500", "Steps between evaluations."),
       key("eval.batches", config.eval.batches, Limit{}, "all", "The most global batches in one evaluation."),
       key("logging.interval", config.logging.interval, Count{}, "10", "Steps between lines of metrics."),
