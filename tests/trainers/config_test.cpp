@@ -49,6 +49,9 @@ TEST_F(ConfigTest, BadValuesAreRefusedWithWhatWouldBeRight) {
   EXPECT_THAT(loading({"optimizer.betas=[0.9]"}), refused_with("a list of 2"));
   EXPECT_THAT(loading({"optimizer.betas=[0.9, 1]"}), refused_with("below 1"));
   EXPECT_THAT(loading({"optimizer.eps=1e-60"}), refused_with("above 0"));
+  for (const std::string entry : {"{path: a, weight: 0}", "{path: a, wieght: 1}", "{weight: 1}", "[a]"}) {
+    EXPECT_THAT(loading({"data.train=[" + entry + "]"}), refused_with("{path, weight} with a weight above 0")) << entry;
+  }
   EXPECT_THAT(loading({"data.shuffle=1"}), refused_with("true or false"));
   EXPECT_THAT(loading({"training.max_grad_norm=null"}), refused_with("max_grad_norm is empty"));
   EXPECT_THAT(loading({"optimizer=adamw"}), refused_with("optimizer is adamw", "key: value"));
@@ -138,6 +141,8 @@ TEST_F(ConfigTest, RefusedCombinationsNameTheirKeys) {
       {"run.sample_tokens=5", "data.tokenizer=null", "data.train=a.bin"},
       {"data.train=a.bin", "data.validation=b.txt"},
       {"data.train=[]", "data.train=[]"},
+      {"data.train=a.txt", "data.train=[a.txt, {path: b.txt, weight: 2}]"},
+      {"data.prompt_field=a", "data.response_field=a"},
   };
   const auto key = [](const std::string& text) { return text.substr(0, text.find('=')) + " is "; };
   for (const auto& clash : clashes) EXPECT_THAT(loading(clash), refused_with(key(clash[0]), key(clash[1])));
@@ -159,13 +164,18 @@ TEST_F(ConfigTest, TheResolvedConfigLoadsToTheSame) {
       load({R"(run.dir="a: \"b\" #\\ é\n")", "run.device=cuda", "optimizer.type=sgd", "eval.batches=3",
             "optimizer.lr=0.12345678901234567", "training.epochs=0.1", "model.freeze=['*.bias', 'null']",
             "logging.trace_steps=4", "model.rope_scaling={rope_type: linear, factor: 2.5}", "model.rms_norm_eps=1e-5",
-            "model.pad_token_id=null"});
+            "model.pad_token_id=null", "data.train={path: 'a, b.txt', weight: 0.25}", "data.separator=''",
+            "data.document_mask=false"});
   const Config again = load_config({write("config.yaml", to_yaml(config))});
   EXPECT_EQ(to_yaml(again), to_yaml(config));
   EXPECT_EQ(again.run.dir, "a: \"b\" #\\ é\n");
   EXPECT_EQ(again.run.device, Device::cuda);
   EXPECT_EQ(again.optimizer.lr, 0.12345678901234567);
   EXPECT_EQ(again.eval.batches, 3);
+  EXPECT_EQ(again.data.train.at(0).path, "a, b.txt");
+  EXPECT_EQ(again.data.train.at(0).weight, 0.25);
+  EXPECT_EQ(again.data.separator, "");
+  EXPECT_EQ(again.data.document_mask, false);
   EXPECT_THAT(again.model.freeze, ElementsAre("*.bias", "null"));
   EXPECT_THAT(again.logging.trace_steps, ElementsAre(4));
   EXPECT_EQ(again.model.decoder.json, config.model.decoder.json);

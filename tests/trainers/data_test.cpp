@@ -1,50 +1,18 @@
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <set>
 #include <span>
 
-#include <quern/trainers/data/dataset.h>
 #include <quern/trainers/data/permutation.h>
+#include <quern/trainers/data/prefetcher.h>
 
-#include "scratch.h"
+#include "data_fixture.h"
 
 namespace quern::trainers {
 namespace {
 
 using ::testing::ElementsAre;
 using namespace std::string_literals;
-
-class DataTest : public InScratchFolder {
- protected:
-  template <class Token>
-  static void write_tokens(const std::string& path, const std::vector<Token>& tokens) {
-    write(path, {reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(Token)});
-  }
-
-  static Dataset open(std::vector<std::string> overrides) {
-    overrides.insert(overrides.begin(), {"data.shuffle=false", "data.token_dtype=uint16"});
-    return open_dataset(load(overrides));
-  }
-  static auto opening(const std::vector<std::string>& overrides) {
-    return [=] { open(overrides); };
-  }
-
-  /// Each token is its own position.
-  static Dataset counting(size_t count, std::vector<std::string> overrides = {}) {
-    std::vector<uint16_t> tokens(count);
-    std::iota(tokens.begin(), tokens.end(), 0);
-    write_tokens("count.bin", tokens);
-    overrides.emplace_back("data.train=count.bin");
-    return open(overrides);
-  }
-
-  static HostBatch batch(const Samples& samples, int64_t first, int64_t count) {
-    HostBatch result;
-    samples.read(first, count, result);
-    return result;
-  }
-};
 
 TEST_F(DataTest, UnshuffledWindowsFollowOneAnotherAndStartOver) {
   const Samples train = counting(12).train;
@@ -82,6 +50,57 @@ TEST_F(DataTest, ASampleDependsOnTheSeedAndItsNumberAlone) {
     EXPECT_TRUE(std::ranges::equal(batch(again, first, 3).inputs, std::span(whole).subspan(first * 4, 12)));
   }
   EXPECT_NE(batch(counting(99, {"data.shuffle=true", "run.seed=1"}).train, 0, 60).inputs, whole);
+}
+
+TEST_F(DataTest, AStepHasTheSameSamplesOnAnyNumberOfRanksAndAfterAnyStep) {
+  write_counting("a.bin", 50);
+  std::string records;
+  for (int32_t i = 0; i < 30; ++i) records += labelled(std::vector(2 + i % 3, 100 + i));
+  write("b.jsonl", records);
+  const std::vector<std::string> mixture{"data.train=[{path: a.bin, weight: 2}, {path: b.jsonl, weight: 1}]",
+                                         "data.shuffle=true"};
+  const Samples whole = open(mixture).train;
+  for (const int64_t ranks : {1, 2, 3, 6}) {
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      Prefetcher prefetcher(open(mixture).train, 6, rank, ranks);
+      for (const int64_t index : {0, 1, 2, 40, 41, 3, 3, 4}) {
+        const HostBatch own = prefetcher.batch(index);
+        const HostBatch all = batch(whole, 6 * index, 6);
+        for (const auto part : {&HostBatch::inputs, &HostBatch::targets, &HostBatch::positions}) {
+          ASSERT_THAT(own.*part, ::testing::ElementsAreArray((all.*part).data() + rank * 24 / ranks, 24 / ranks));
+        }
+      }
+    }
+  }
+}
+
+TEST_F(DataTest, AMixtureKeepsToItsWeightsAndEachSourceToItsOwnEpochs) {
+  write_counting("a.bin", 41);
+  write_counting("b.bin", 13, 1000);
+  write_counting("c.bin", 401, 2000);
+  const Samples train =
+      open({"data.train=[{path: a.bin, weight: 0.2}, {path: b.bin, weight: 0.7}, {path: c.bin, weight: 0.1}]"}).train;
+  EXPECT_EQ(train.size(), 113);
+  const std::array weights{0.2, 0.7, 0.1};
+  const std::array sizes{10, 3, 100};
+  std::array<int, 3> counts{};
+  for (int sample = 0; sample < 1000; ++sample) {
+    const int32_t start = batch(train, sample, 1).inputs[0];
+    const int source = start / 1000;
+    ASSERT_EQ(start % 1000, 4 * (counts.at(source)++ % sizes.at(source)));
+    ASSERT_NEAR(counts.at(source), weights.at(source) * (sample + 1), 1);
+  }
+}
+
+TEST_F(DataTest, ValidationKeepsToTheWeightsAndRepeatsNothing) {
+  write_counting("a.bin", 90);
+  write_counting("b.bin", 900, 1000);
+  const Dataset data =
+      open({"data.train=[{path: a.bin, weight: 2}, {path: b.bin, weight: 3}]", "data.validation_fraction=0.1"});
+  ASSERT_EQ(data.validation.value().size(), 5);
+  std::vector<int32_t> starts;
+  for (int64_t sample = 0; sample < 6; ++sample) starts.push_back(batch(*data.validation, sample, 1).targets[0]);
+  EXPECT_THAT(starts, ::testing::UnorderedElementsAre(82, 86, 1811, 1815, 1819, unscored));
 }
 
 TEST(Permutation, IsABijectionAtEverySize) {
@@ -157,6 +176,15 @@ TEST_F(DataTest, TokensPastFourGigabytesAreReadAndChecked) {
   const Samples train = open({"data.train=a.bin", "model.vocab_size=9"}).train;
   EXPECT_THAT(batch(train, zeros / 4, 1).targets, ElementsAre(2, 3, 4, 5));
   EXPECT_THAT([&] { batch(train, (zeros / 4) + 1, 1); }, refused_with("a.bin", "position 4294967304 is 9"));
+}
+
+TEST_F(DataTest, PrefetchingReportsAFaultOnlyWithItsOwnBatch) {
+  constexpr int64_t zeros = 1 << 24;
+  resize_file(write("a.bin", ""), 2 * zeros);
+  std::ofstream("a.bin", std::ios::app) << bytes_of<uint16_t>({0, 40000, 0, 0, 0});
+  Prefetcher prefetcher(open({"data.train=a.bin"}).train, 1, 0, 1);
+  EXPECT_THAT(prefetcher.batch(zeros / 4 - 1).targets, ElementsAre(0, 0, 0, 0));
+  EXPECT_THAT([&] { prefetcher.batch(zeros / 4); }, refused_with("a.bin", "position 16777217 is 40000"));
 }
 
 TEST_F(DataTest, MissingEmptyAndShortFilesAreRefused) {

@@ -1,11 +1,14 @@
 trainers_tests = executable(
   'trainers_tests',
   files(
+    'cache_test.cpp',
     'config_test.cpp',
     'data_test.cpp',
     'metrics_test.cpp',
     'model_config_test.cpp',
+    'records_test.cpp',
     'report_test.cpp',
+    'token_files_test.cpp',
   ),
   dependencies: [trainers_dep, support_dep, json_dep],
   kwargs: executable_options,
@@ -15,6 +18,8 @@ test('trainers', trainers_tests, suite: 'trainers', workdir: meson.project_sourc
 train_tests = executable(
   'train_tests',
   files(
+    'data_commands_test.cpp',
+    'lora_test.cpp',
     'run_train.cpp',
     'train_test.cpp',
     'watching_test.cpp',

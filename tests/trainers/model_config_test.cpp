@@ -8,6 +8,7 @@ using ::testing::HasSubstr;
 class ModelConfigTest : public InScratchFolder {
  protected:
   static inline const std::string no_model = base_yaml.substr(base_yaml.find("data:"));
+  static inline const auto tokenizer = std::filesystem::absolute("tests/fixtures/tokenizers/byte_level/tokenizer.json");
 
   static void write_gpt2(const std::string& more = "") {
     write("gpt2/config.json", R"({
@@ -35,7 +36,7 @@ TEST_F(ModelConfigTest, AnOverrideReachesIntoAMapping) {
   EXPECT_EQ(config.model.decoder.rope.frequencies.at(0), 0.25F);
 }
 
-TEST_F(ModelConfigTest, BytesGiveTheVocabularyAndNoSpecialTokens) {
+TEST_F(ModelConfigTest, ANewModelOnTextGetsTheVocabularyOfBytes) {
   const Config text = load();
   EXPECT_TRUE(text.data.tokenizer.value().is_bytes());
   EXPECT_EQ(text.model.decoder.vocab_size, 256);
@@ -46,6 +47,24 @@ TEST_F(ModelConfigTest, BytesGiveTheVocabularyAndNoSpecialTokens) {
   const Config tokens = load({"data.train=shards/*"});
   EXPECT_FALSE(tokens.data.tokenizer.has_value());
   EXPECT_EQ(tokens.model.decoder.vocab_size, 32000);
+}
+
+TEST_F(ModelConfigTest, TheTokenizerGivesWhatTheModelsKeysLeaveOut) {
+  const auto decoder = load({"data.tokenizer=" + tokenizer.string()}).model.decoder;
+  EXPECT_EQ(decoder.vocab_size, 665);
+  EXPECT_THAT(decoder.json, ::testing::AllOf(HasSubstr(R"("bos_token_id": 1,)"), HasSubstr(R"("eos_token_id": 2,)")));
+  EXPECT_EQ(load({"data.tokenizer=" + tokenizer.string(), "model.vocab_size=704"}).model.decoder.vocab_size, 704);
+  EXPECT_THAT(loading({"data.tokenizer=absent.json"}), refused_with("data.tokenizer: ", "absent.json"));
+
+  write("ids.jsonl", R"({"input_ids": [1, 2], "labels": [1, 2]})");
+  EXPECT_FALSE(load({"data.train=ids.jsonl"}).data.tokenizer.has_value());
+}
+
+TEST_F(ModelConfigTest, APretrainedModelBringsItsTokenizer) {
+  write_gpt2();
+  copy_file(tokenizer, "gpt2/tokenizer.json");
+  EXPECT_EQ(load({"model.from_pretrained=gpt2"}, no_model).data.tokenizer.value().vocab_size(), 665);
+  EXPECT_TRUE(load({"model.from_pretrained=gpt2", "data.train=a.bin"}, no_model).data.tokenizer.has_value());
 }
 
 TEST_F(ModelConfigTest, UnknownKeysGetTheNearestName) {

@@ -35,7 +35,8 @@ std::string TrainTest::launcher(int ranks) {
 }
 
 Finished TrainTest::shell(const std::string& command) const {
-  const std::string line = fmt::format("cd '{}' && {{ {}\n}} 2>&1 </dev/null", folder.path().string(), command);
+  const std::string line = fmt::format("cd '{}' && export XDG_CACHE_HOME=\"$PWD/cache\" && {{ {}\n}} 2>&1 </dev/null",
+                                       folder.path().string(), command);
   std::FILE* pipe = popen(line.c_str(), "r");  // NOLINT(bugprone-command-processor)
   require(pipe != nullptr, "cannot run {}", command);
   Finished finished;
