@@ -38,10 +38,9 @@ Tensor expert_mlp(const Tensor& x, const Tensor& chosen, const Tensor& weights, 
 struct RankRoutes {
   /// [ranks * capacity, k]: each row's experts as its rank numbers them; -1 for another rank's, and in padding.
   Tensor chosen;
-  Tensor tokens;       ///< [ranks]: the rows that each rank needs, even past its capacity
-  Tensor assignments;  ///< [ranks]: the pairs of a token and an expert that are each rank's, even past its capacity
-  Tensor sources;      ///< [ranks * capacity]: each row's position in `places`, or -1
-  Tensor places;       ///< [T, ranks]: each token's row for each rank, or -1
+  Tensor tokens;   ///< [ranks]: the rows that each rank needs, even past its capacity
+  Tensor sources;  ///< [ranks * capacity]: each row's position in `places`, or -1
+  Tensor places;   ///< [T, ranks]: each token's row for each rank, or -1
 };
 
 /// Gives a token one row for each rank that holds any of its experts chosen[T, k], in token order, while rows last.

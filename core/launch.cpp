@@ -56,7 +56,7 @@ void Launch::submit_and_wait(std::function<void()> work) const {
 
 void stall(Stream stream, double microseconds) {
   Runtime& runtime = Runtime::of(stream.device());
-  runtime.launch("stall", stream.index(), {}, runtime.backend().stall(microseconds, 0));
+  runtime.launch("stall", stream.index(), {}, runtime.backend().stall({microseconds}));
 }
 
 }  // namespace quern

@@ -7,6 +7,7 @@ core_sources = files(
   'raw.cpp',
   'runtime/allocator.cpp',
   'runtime/history.cpp',
+  'runtime/holds.cpp',
   'runtime/runtime.cpp',
   'shape.cpp',
   'storage.cpp',

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include <quern/core/portable.h>
 
@@ -25,7 +26,7 @@ struct Schedule {
     if (type == Type::constant || step <= start) return peak;
     if (step > total_steps) return min_lr;
     const double done = static_cast<double>(step - 1 - start) / static_cast<double>(total_steps - start);
-    const double left = type == Type::cosine ? 0.5 * (1 + std::cos(3.141592653589793 * done)) : 1 - done;
+    const double left = type == Type::cosine ? 0.5 * (1 + std::cos(std::numbers::pi * done)) : 1 - done;
     return static_cast<float>(min_lr + (double{peak} - min_lr) * left);
   }
 };

@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include <quern/core/raw.h>
+#include <quern/core/runtime/runtime.h>
 #include <quern/dist/communicator.h>
 
 namespace quern::dist {
@@ -12,7 +15,22 @@ void check_reducible(const char* op, const Tensor& x) {
   require(x.dtype() != DType::bf16, "{}: sums are made in f32 or i32, not {}", op, x);
 }
 
+int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
+
+int64_t remote_bytes(const std::vector<Message>& messages, int rank) {
+  int64_t bytes = 0;
+  for (const auto& [tensor, peer] : messages) bytes += peer != rank ? bytes_of(tensor) : 0;
+  return bytes;
+}
+
 }  // namespace
+
+void Communicator::issue(int64_t bytes, const std::function<void()>& launch) {
+  const StreamScope scope(stream_);
+  expected_us_ = link_.latency_us + 1e6 * static_cast<double>(bytes) / link_.bytes_per_second;
+  launch();
+  runtime::Runtime::of(stream_.device()).expect_hold(stream_.index(), link_.multiprocessors, expected_us_);
+}
 
 void Communicator::check_parts(const char* op, const Tensor& part, const Tensor& whole) const {
   check_tensor(op, part, stream_.device());
@@ -23,23 +41,20 @@ void Communicator::check_parts(const char* op, const Tensor& part, const Tensor&
 
 void Communicator::all_gather(const Tensor& part, const Tensor& whole) {
   check_parts("all_gather", part, whole);
-  const StreamScope scope(stream_);
-  launch_all_gather(part, whole);
+  issue((size_ - 1) * bytes_of(part), [&] { launch_all_gather(part, whole); });
 }
 
 void Communicator::reduce_scatter(const Tensor& whole, const Tensor& part) {
   check_parts("reduce_scatter", part, whole);
   check_reducible("reduce_scatter", whole);
-  const StreamScope scope(stream_);
-  launch_reduce_scatter(whole, part);
+  issue((size_ - 1) * bytes_of(part), [&] { launch_reduce_scatter(whole, part); });
 }
 
 void Communicator::all_reduce(const Tensor& x, Reduction reduction) {
   check_tensor("all_reduce", x, stream_.device());
   check_reducible("all_reduce", x);
   if (size_ == 1) return;
-  const StreamScope scope(stream_);
-  launch_all_reduce(x, reduction);
+  issue(2 * bytes_of(x) * (size_ - 1) / size_, [&] { launch_all_reduce(x, reduction); });
 }
 
 void Communicator::exchange(const std::vector<Message>& sends, const std::vector<Message>& receives, const char* name) {
@@ -50,8 +65,8 @@ void Communicator::exchange(const std::vector<Message>& sends, const std::vector
     }
   }
   if (sends.empty() && receives.empty()) return;
-  const StreamScope scope(stream_);
-  launch_exchange(name, sends, receives);
+  issue(std::max(remote_bytes(sends, rank_), remote_bytes(receives, rank_)),
+        [&] { launch_exchange(name, sends, receives); });
 }
 
 Tensors Communicator::all_to_all(const Tensors& outgoing) {

@@ -14,11 +14,19 @@ struct Message {
   int peer = 0;
 };
 
+/// What a collective is expected to cost.
+struct LinkModel {
+  double bytes_per_second = 200e9;  ///< that one rank can send
+  double latency_us = 10;
+  int multiprocessors = 8;  ///< that a collective keeps from other kernels
+};
+
 /// A group of ranks. Every call is a launch on the group's own stream: it returns at once, and the door orders it
 /// against whatever else touches its tensors. Tensors must be contiguous, and those that are reduced f32 or i32.
 class Communicator {
  public:
-  Communicator(int rank, int size, Stream stream) : rank_(rank), size_(size), stream_(stream) {}
+  Communicator(int rank, int size, Stream stream, const LinkModel& link)
+      : rank_(rank), size_(size), stream_(stream), link_(link) {}
   virtual ~Communicator() = default;
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -36,6 +44,11 @@ class Communicator {
   /// Cuts each tensor into one equal part per rank along dimension 0, and gives what the others sent here.
   Tensors all_to_all(const Tensors& outgoing);
 
+ protected:
+  const LinkModel& link() const { return link_; }
+  /// Of the collective that is being launched, as a ring over the link.
+  double expected_us() const { return expected_us_; }
+
  private:
   virtual void launch_all_gather(const Tensor& part, const Tensor& whole) = 0;
   virtual void launch_reduce_scatter(const Tensor& whole, const Tensor& part) = 0;
@@ -44,10 +57,14 @@ class Communicator {
                                const std::vector<Message>& receives) = 0;
 
   void check_parts(const char* op, const Tensor& part, const Tensor& whole) const;
+  /// `bytes` are those that cross this rank's link in the busier direction.
+  void issue(int64_t bytes, const std::function<void()>& launch);
 
   int rank_;
   int size_;
   Stream stream_;
+  LinkModel link_;
+  double expected_us_ = 0;
 };
 
 }  // namespace quern::dist

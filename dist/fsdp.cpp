@@ -78,6 +78,15 @@ void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Plac
   }
 }
 
+/// A Step tells each pass which samples it has. In a hand-written loop, all ranks would draw the same dropout masks.
+void vary_draws_by_rank(nn::ModuleBase& model, int data_rank) {
+  const auto vary = [data_rank](nn::Call& /*call*/) {
+    Pass& pass = current_pass();
+    if (!pass.step) pass.frames.back().key = derive_key(pass.frames.back().key, data_rank);
+  };
+  model.add_hooks({.pre_forward = vary, .capturable = true});
+}
+
 }  // namespace
 
 ShardedModel::ShardedModel(const World& world, const ShardOptions& options)
@@ -106,6 +115,7 @@ std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& wo
   }
   sharded->chunk_bounds_ = plan.chunk_bounds;
   place(plan, mesh, strategy_for_stage(plan, options), placement, sharded, *sharded->units_);
+  vary_draws_by_rank(model, mesh.index(Mesh::data_axes()));
   if (options.ep > 1) sharded->expert_parallel_ = std::make_unique<ExpertParallel>(model, mesh);
   return sharded;
 }

@@ -47,12 +47,6 @@ World init(Device device = default_device());
 /// A job of this process alone, whatever launched it.
 World alone(Device device = default_device());
 
-struct LinkModel {
-  double bytes_per_second = 200e9;  ///< that one rank can send
-  double latency_us = 10;
-  int multiprocessors = 8;  ///< that a collective keeps from other kernels
-};
-
 /// For benchmarks: this process plays `rank` of `size`. A collective holds its stream for the latency plus its bytes
 /// over the bandwidth, and the other ranks' data are copies of this one's. Its timings are modelled, and its losses
 /// mean nothing.

@@ -53,7 +53,7 @@ struct Hooks {
 struct InstalledHooks {
   Hooks hooks;
   bool removed = false;
-  bool intervened = false;  ///< they have replaced a tensor or recorded an op, which cannot happen between pieces
+  bool intervened = false;  ///< they have replaced a tensor or added a loss, which cannot happen between pieces
 };
 using HookList = std::vector<std::shared_ptr<InstalledHooks>>;
 

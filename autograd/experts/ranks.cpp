@@ -34,18 +34,14 @@ RankRoutes route_to_ranks(const Tensor& chosen, int64_t ranks, int64_t experts_p
           "route_to_ranks: {} ranks, {} experts on each and a capacity of {} must all be positive", ranks,
           experts_per_rank, capacity);
   const Tensor dense = raw::contiguous(chosen);
-  const Tensor owners = raw::empty_like(dense);
   const Tensor needs = Tensor::empty({chosen.size(0), ranks}, DType::i32, chosen.device());
-  kernels::find_owners(dense, experts_per_rank, owners, needs);
+  kernels::find_owners(dense, experts_per_rank, needs);
 
   const Grouping grouping = Grouping::sort("route_to_ranks", needs, ranks, ranks * capacity, capacity);
   const Tensor local = Tensor::empty({ranks, capacity, chosen.size(1)}, DType::i32, chosen.device());
   kernels::localize_choices(dense, grouping.sources, experts_per_rank, local);
-  return {.chosen = raw::as_rows(local),
-          .tokens = grouping.counts,
-          .assignments = raw::reshape(count_ids(raw::reshape(owners, {1, -1}), ranks), {ranks}),
-          .sources = grouping.sources,
-          .places = grouping.places};
+  return {
+      .chosen = raw::as_rows(local), .tokens = grouping.counts, .sources = grouping.sources, .places = grouping.places};
 }
 
 Tensor spread(const Tensor& x, const RankRoutes& routes) {

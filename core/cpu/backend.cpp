@@ -114,8 +114,11 @@ class CpuBackend final : public Backend {
     return [value, &to] { std::atomic_ref(to).store(value); };
   }
 
-  Work stall(double microseconds, int /*multiprocessors*/) override {
-    return [microseconds] { std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(microseconds)); };
+  Work stall(const Stall& stall) override {
+    return [stall] {
+      for (const auto& [from, to, bytes] : stall.copies) std::memmove(to, from, bytes);
+      std::this_thread::sleep_for(std::chrono::duration<double, std::micro>(stall.microseconds));
+    };
   }
 
   Work fill_with_nan(std::span<std::byte> memory) override {

@@ -71,14 +71,14 @@ void sort_into_groups(In ids, int64_t capacity, Out counts, Out starts, Out plac
   }
 }
 
-void find_owners(In chosen, int64_t experts_per_rank, Out owners, Out needs) {
+void find_owners(In chosen, int64_t experts_per_rank, Out needs) {
   const int64_t k = chosen.shape[1];
   const int64_t ranks = needs.shape[1];
   std::ranges::fill(integers(needs), -1);
   for (int64_t i = 0; const int32_t expert : integers(chosen)) {
     require(expert < ranks * experts_per_rank, "find_owners: index {} is out of range for size {}", expert,
             ranks * experts_per_rank);
-    const int32_t owner = owners.data<int32_t>()[i] = owner_of(expert, experts_per_rank);
+    const int32_t owner = owner_of(expert, experts_per_rank);
     if (owner >= 0) needs.data<int32_t>()[i / k * ranks + owner] = owner;
     ++i;
   }

@@ -199,8 +199,8 @@ class CudaBackend final : public runtime::Backend {
     };
   }
 
-  Work stall(double microseconds, int multiprocessors) override {
-    return [=] { cuda::stall(microseconds, multiprocessors); };
+  Work stall(const runtime::Stall& stall) override {
+    return [stall] { cuda::stall(stall); };
   }
 
   Work fill_with_nan(std::span<std::byte> memory) override {
@@ -255,6 +255,13 @@ bool stream_is_capturing() { return context.capturing; }
 const cudaDeviceProp& properties() { return context.properties; }
 
 std::byte* scratch_bytes(int64_t bytes) { return runtime::Runtime::of(Device::cuda).scratch(bytes); }
+
+int multiprocessors_for(double flops) {
+  constexpr double flops_per_microsecond = 700e6;
+  const int all = context.properties.multiProcessorCount;
+  const int held = runtime::Runtime::of(Device::cuda).held_multiprocessors(flops / flops_per_microsecond);
+  return all - std::min(held, all / 2);
+}
 
 IndexFault* index_fault() { return context.fault; }
 

@@ -75,8 +75,8 @@ struct Matrix {
 
 class Call {
  public:
-  /// All that the choice of algorithm depends on: the matrices, a bias, an addend, and determinism.
-  using Key = std::tuple<std::array<Matrix, 4>, bool, bool, bool>;
+  /// All that the choice of algorithm depends on: the matrices, a bias, an addend, determinism and the multiprocessors.
+  using Key = std::tuple<std::array<Matrix, 4>, bool, bool, bool, int32_t>;
 
   Call(const Gemm& gemm, std::byte* workspace)
       : gemm_(gemm),
@@ -87,6 +87,12 @@ class Call {
     check_blas(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSA, matrices_[0].operation());
     set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSB, matrices_[1].operation());
+    // The count can change how a sum is split, and so its last bits.
+    const int free = multiprocessors_for(2.0 * static_cast<double>(gemm.y.numel() * gemm.a.shape[2]));
+    if (gemm.is_large() && !settings().deterministic && free < properties().multiProcessorCount) {
+      multiprocessors_ = free;
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors_);
+    }
     if (gemm.bias) {
       set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias.bytes);
@@ -94,7 +100,8 @@ class Call {
   }
 
   Key key() const {
-    return {matrices_, static_cast<bool>(gemm_.bias), static_cast<bool>(gemm_.addend), settings().deterministic};
+    return {matrices_, static_cast<bool>(gemm_.bias), static_cast<bool>(gemm_.addend), settings().deterministic,
+            multiprocessors_};
   }
 
   /// The heuristic's best, in its order.
@@ -146,6 +153,7 @@ class Call {
   std::array<Matrix, 4> matrices_;  ///< cuBLASLt's A, B, C and D
   std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts_{};
   cublasLtMatmulDescOpaque_t operation_{};
+  int32_t multiprocessors_ = 0;  ///< 0 for all
 };
 
 /// The milliseconds that `work` takes on the stream. The host waits for it.

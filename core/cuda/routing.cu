@@ -112,13 +112,12 @@ __global__ void place_kernel(Sort sort, int32_t* counts, int32_t* starts, int32_
 }
 
 /// Threads that write the same element of `needs` write the same value.
-__global__ void find_owners_kernel(const int32_t* chosen, int32_t* owners, int32_t* needs, int64_t count, int64_t k,
-                                   int64_t ranks, int64_t experts_per_rank, IndexFault* fault) {
+__global__ void find_owners_kernel(const int32_t* chosen, int32_t* needs, int64_t count, int64_t k, int64_t ranks,
+                                   int64_t experts_per_rank, IndexFault* fault) {
   const int64_t i = thread_index();
   if (i >= count) return;
   const int32_t owner =
       is_named(chosen[i], ranks * experts_per_rank, fault) ? owner_of(chosen[i], experts_per_rank) : -1;
-  owners[i] = owner;
   if (owner >= 0) needs[i / k * ranks + owner] = owner;
 }
 
@@ -163,11 +162,11 @@ void sort_into_groups(In ids, int64_t capacity, Out counts, Out starts, Out plac
       sort, counts.data<int32_t>(), starts.data<int32_t>(), sources.data<int32_t>());
 }
 
-void find_owners(In chosen, int64_t experts_per_rank, Out owners, Out needs) {
+void find_owners(In chosen, int64_t experts_per_rank, Out needs) {
   set_bytes(needs.data<int32_t>(), needs.numel(), 0xff);
   find_owners_kernel<<<blocks_for(chosen.numel()), block_size, 0, stream()>>>(
-      chosen.data<int32_t>(), owners.data<int32_t>(), needs.data<int32_t>(), chosen.numel(), chosen.shape[1],
-      needs.shape[1], experts_per_rank, index_fault());
+      chosen.data<int32_t>(), needs.data<int32_t>(), chosen.numel(), chosen.shape[1], needs.shape[1], experts_per_rank,
+      index_fault());
 }
 
 void localize_choices(In chosen, In sources, int64_t experts_per_rank, Out local) {

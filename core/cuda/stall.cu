@@ -2,26 +2,64 @@
 
 #include <cuda/std/chrono>
 
-#include <quern/core/cuda/context.h>
+#include <quern/core/cuda/pack.cuh>
 #include <quern/core/cuda/stall.h>
 
 namespace quern::cuda {
 namespace {
 
-__global__ void stall_kernel(int64_t nanoseconds) {
+using Copy = runtime::Stall::Copy;
+/// As many as fit into a kernel's parameters.
+using Copies = std::array<Copy, 128>;
+
+template <class Word>
+QUERN_DEVICE void copy_words(const Copy& copy) {
+  const auto* __restrict__ from = reinterpret_cast<const Word*>(copy.from);
+  auto* __restrict__ to = reinterpret_cast<Word*>(copy.to);
+  const int64_t count = copy.bytes / static_cast<int64_t>(sizeof(Word));
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  for (; i + 3 * step < count; i += 4 * step) {
+    const std::array words{from[i], from[i + step], from[i + 2 * step], from[i + 3 * step]};
+    for (int w = 0; w < 4; ++w) to[i + w * step] = words[w];
+  }
+  for (; i < count; i += step) to[i] = from[i];
+}
+
+__global__ void __launch_bounds__(max_block_size)
+    stall_kernel(int64_t nanoseconds, const __grid_constant__ Copies copies, int count) {
   using Clock = ::cuda::std::chrono::system_clock;
   const auto end = Clock::now() + ::cuda::std::chrono::nanoseconds(nanoseconds);
-  while (Clock::now() < end) __nanosleep(200);
+  for (int i = 0; i < count; ++i) {
+    const Copy& copy = copies[i];
+    if ((reinterpret_cast<uintptr_t>(copy.from) | reinterpret_cast<uintptr_t>(copy.to) | copy.bytes) % sizeof(uint4) ==
+        0) {
+      copy_words<uint4>(copy);
+    } else {
+      copy_words<uint8_t>(copy);
+    }
+  }
+  while (threadIdx.x == 0 && Clock::now() < end) __nanosleep(200);
 }
 
 }  // namespace
 
-void stall(double microseconds, int multiprocessors) {
+void stall(const runtime::Stall& stall) {
   // A block that takes all of a multiprocessor's shared memory has it to itself.
   const auto all_shared = static_cast<int>(properties().sharedMemPerBlockOptin);
   check(cudaFuncSetAttribute(stall_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, all_shared));
-  const int shared = multiprocessors > 0 ? all_shared : 0;
-  stall_kernel<<<std::max(multiprocessors, 1), 1, shared, stream()>>>(static_cast<int64_t>(1e3 * microseconds));
+  const int shared = stall.multiprocessors > 0 ? all_shared : 0;
+  const int for_copies = stall.copies.empty() ? 1 : properties().multiProcessorCount;
+  const int blocks = stall.multiprocessors > 0 ? stall.multiprocessors : for_copies;
+
+  Copies copies{};
+  const int64_t launches = std::max<int64_t>(ceil_div(std::ssize(stall.copies), std::ssize(copies)), 1);
+  const auto nanoseconds = static_cast<int64_t>(1e3 * stall.microseconds) / launches;
+  for (int64_t first = 0; first < launches * std::ssize(copies); first += std::ssize(copies)) {
+    const auto count = static_cast<int>(std::min(std::ssize(stall.copies) - first, std::ssize(copies)));
+    std::copy_n(stall.copies.begin() + first, count, copies.begin());
+    stall_kernel<<<blocks, max_block_size, shared, stream()>>>(nanoseconds, copies, count);
+  }
 }
 
 }  // namespace quern::cuda

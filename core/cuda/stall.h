@@ -1,8 +1,10 @@
 #pragma once
 
+#include <quern/core/runtime/backend.h>
+
 namespace quern::cuda {
 
-/// Keeps the current launch's stream busy for that long, and that many multiprocessors full.
-void stall(double microseconds, int multiprocessors);
+/// On the current launch's stream.
+void stall(const runtime::Stall& stall);
 
 }  // namespace quern::cuda

@@ -15,12 +15,4 @@ QUERN_KERNEL(grouped_matmul, In a, In b, In starts, Out y)
 /// dense row-major matrices at any spacing.
 QUERN_KERNEL(grouped_outer_product, In a, In b, In starts, bool accumulate, Out y)
 
-/// Into how many blocks for each multiprocessor Hopper's kernels divide their work; it changes no bit of the result.
-/// One is fastest on an idle GPU. But a block keeps its share even while a collective holds its multiprocessor, so only
-/// with several can the other multiprocessors take that work over.
-inline int& grouped_matmul_waves() {
-  static int waves = 1;
-  return waves;
-}
-
 }  // namespace quern

@@ -21,8 +21,8 @@ QUERN_KERNEL(add_counts, In counts, Out total)
 /// `places` gets each element's row and `sources` each row's element, or -1.
 QUERN_KERNEL(sort_into_groups, In ids, int64_t capacity, Out counts, Out starts, Out places, Out sources)
 
-/// owners[t, j] = the rank that holds expert chosen[t, j]; needs[t, r] = r if that is one of them, or else -1.
-QUERN_KERNEL(find_owners, In chosen, int64_t experts_per_rank, Out owners, Out needs)
+/// needs[t, r] = r if rank r holds one of the experts chosen[t, :], or else -1.
+QUERN_KERNEL(find_owners, In chosen, int64_t experts_per_rank, Out needs)
 /// local[r, i, :] = the choices of the token in that row, as rank r numbers them. `sources` indexes `needs`.
 QUERN_KERNEL(localize_choices, In chosen, In sources, int64_t experts_per_rank, Out local)
 

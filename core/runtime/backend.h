@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace quern::runtime {
 
@@ -15,6 +16,19 @@ using Ticket = int64_t;
 /// The body of a launch; see Launch::submit.
 using Work = std::function<void()>;
 using HostReader = std::function<void(std::span<const std::byte>)>;
+
+/// A launch that takes at least some time, as a modelled collective does.
+struct Stall {
+  struct Copy {
+    const std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    int64_t bytes = 0;
+  };
+
+  double microseconds = 0;
+  int multiprocessors = 0;   ///< that a GPU keeps from other kernels meanwhile
+  std::vector<Copy> copies;  ///< made meanwhile
+};
 
 class Queue {
  public:
@@ -53,8 +67,7 @@ class Backend {
   virtual Work show(std::span<const std::byte> from, HostReader reader) = 0;
   /// `to` lies in memory from `allocate_on_host`.
   virtual Work store(int32_t value, int32_t& to) = 0;
-  /// On a GPU it can also keep whole multiprocessors from other kernels.
-  virtual Work stall(double microseconds, int multiprocessors) = 0;
+  virtual Work stall(const Stall& stall) = 0;
   /// Sets every bit, which is NaN in f32 and bf16.
   virtual Work fill_with_nan(std::span<std::byte> memory) = 0;
 

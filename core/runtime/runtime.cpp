@@ -68,7 +68,7 @@ Mark Runtime::launch(const char* name, int stream, std::span<const Access> acces
   });
 
   order(launch.mark, accesses);
-  if (settings().stress && stress_() % 16 == 0) queue.run(backend_->stall(static_cast<double>(stress_() % 400), 0));
+  if (settings().stress && stress_() % 16 == 0) queue.run(backend_->stall({static_cast<double>(stress_() % 400)}));
   const Work observed = observer_ && !capture_ ? observer_(name, stream, queue) : nullptr;
   queue.run(std::move(work));
   if (observed) observed();
@@ -98,6 +98,16 @@ void Runtime::synchronize() {
     queues_[stream]->synchronize(eager_.issued[stream] - (unfinished ? 1 : 0));
   }
   backend_->throw_pending_error();
+}
+
+void Runtime::expect_hold(int stream, int multiprocessors, double microseconds) {
+  const std::scoped_lock lock(mutex_);
+  timeline().holds.add({stream, timeline().issued[stream]}, multiprocessors, microseconds);
+}
+
+int Runtime::held_multiprocessors(double microseconds) {
+  const std::scoped_lock lock(mutex_);
+  return timeline().holds.during(microseconds, timeline().awaited[in_flight_->mark.stream]);
 }
 
 // Memory

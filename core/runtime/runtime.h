@@ -9,6 +9,7 @@
 
 #include <quern/core/runtime/allocator.h>
 #include <quern/core/runtime/history.h>
+#include <quern/core/runtime/holds.h>
 #include <quern/core/storage.h>
 
 namespace quern::runtime {
@@ -40,6 +41,11 @@ class Runtime {
   void synchronize(Mark mark);
   void synchronize();
 
+  /// Says that the stream's latest launch is a collective, which keeps multiprocessors from other kernels.
+  void expect_hold(int stream, int multiprocessors, double microseconds);
+  /// How many the launch in progress, which takes about that long, should do without.
+  int held_multiprocessors(double microseconds);
+
   std::shared_ptr<Block> allocate(int64_t bytes, int stream);
   MemoryStats memory_stats();
   void reset_peak_memory();
@@ -57,6 +63,7 @@ class Runtime {
   /// Who must wait for whom. Each piece of a capture gets a fresh one, so no event crosses its edge.
   struct Timeline {
     History history;
+    Holds holds;
     std::vector<Ticket> issued;
     std::vector<std::vector<Ticket>> awaited;  ///< by waiting stream, then by awaited stream
 

@@ -9,8 +9,8 @@ namespace quern::dist {
 /// Declares each collective to the door, and leaves the call itself to MPI or NCCL.
 class LibraryCommunicator : public Communicator {
  public:
-  LibraryCommunicator(int rank, int size, Stream stream)
-      : Communicator(rank, size, stream), trail_(fmt::format("among {} ranks", size), stream.device()) {}
+  LibraryCommunicator(int rank, int size, Stream stream, const LinkModel& link)
+      : Communicator(rank, size, stream, link), trail_(fmt::format("among {} ranks", size), stream.device()) {}
 
  protected:
   using Sends = std::vector<std::pair<In, int>>;

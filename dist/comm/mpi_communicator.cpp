@@ -21,7 +21,7 @@ int count_of(const auto& view) {
 class MpiCommunicator final : public LibraryCommunicator {
  public:
   MpiCommunicator(MPI_Comm members, int rank, int size, Stream stream)
-      : LibraryCommunicator(rank, size, stream), members_(members) {}
+      : LibraryCommunicator(rank, size, stream, {.multiprocessors = 0}), members_(members) {}
   ~MpiCommunicator() override { MPI_Comm_free(&members_); }
 
  private:

@@ -20,14 +20,20 @@ ncclDataType_t type_of(DType dtype) {
   return dtype == DType::i32 ? ncclInt32 : ncclBfloat16;
 }
 
+/// NCCL is held to this many multiprocessors, so that matrix products can plan around it.
+constexpr LinkModel assumed_link{.multiprocessors = 16};
+
 class NcclCommunicator final : public LibraryCommunicator {
  public:
-  NcclCommunicator(MPI_Comm members, int rank, int size, Stream stream) : LibraryCommunicator(rank, size, stream) {
+  NcclCommunicator(MPI_Comm members, int rank, int size, Stream stream)
+      : LibraryCommunicator(rank, size, stream, assumed_link) {
     ncclUniqueId id{};
     if (rank == 0) check(ncclGetUniqueId(&id));
     std::memcpy(&id, share_among(members, {id.internal, sizeof id}).front().data(), sizeof id);
     MPI_Comm_free(&members);
-    check(ncclCommInitRank(&handle_, size, id, rank));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.maxCTAs = assumed_link.multiprocessors;
+    check(ncclCommInitRankConfig(&handle_, size, id, rank, &config));
   }
   ~NcclCommunicator() override { ncclCommDestroy(handle_); }
 

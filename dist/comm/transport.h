@@ -39,7 +39,7 @@ class Transport {
 };
 
 std::shared_ptr<Transport> make_mpi_transport();
-/// With one rank it only copies, and takes no time of its own.
+/// With one rank and no latency it is the real thing.
 std::unique_ptr<Communicator> make_modelled_communicator(int rank, int size, Stream stream, const LinkModel& link);
 
 }  // namespace quern::dist

@@ -234,13 +234,6 @@ TEST_P(ExpertMlp, FollowsNewChoicesInAGraph) {
   }
 }
 
-TEST_P(ExpertMlp, IsUnchangedByTheNumberOfWaves) {
-  const Layer layer = bf16_layer();
-  const Tensors expected = layer.run(2);
-  const Override<int> waves(grouped_matmul_waves(), 3);
-  expect_identical(layer.run(2), expected);
-}
-
 TEST_P(ExpertMlp, GivesTheOthersTheSameGradientsWhenSomeInputsAreFrozen) {
   Layer layer = bf16_layer();
   const Tensors expected = layer.run();

@@ -85,14 +85,12 @@ TEST_F(Routing, EachRankGetsATokenOnceAndInOrderWhileItsRowsLast) {
     Ints local(ranks * capacity * k, -1);
     std::vector<float> sent(ranks * capacity);
     Ints needed(ranks);
-    Ints assignments(ranks);
     for (int64_t i = 0; i < ranks * tokens; ++i) {
       const int64_t rank = i / tokens;
       const int64_t token = i % tokens;
       Ints row(ids.begin() + token * k, ids.begin() + (token + 1) * k);
       for (int32_t& id : row) id = id >= 0 && id / each == rank ? id % each : -1;
       const auto pairs = static_cast<int32_t>(k - std::ranges::count(row, -1));
-      assignments[rank] += pairs;
       if (pairs == 0 || needed[rank]++ >= capacity) continue;
       const int64_t place = rank * capacity + needed[rank] - 1;
       std::ranges::copy(row, local.begin() + place * k);
@@ -102,7 +100,6 @@ TEST_F(Routing, EachRankGetsATokenOnceAndInOrderWhileItsRowsLast) {
     EXPECT_EQ(routes.chosen.shape(), (Shape{ranks * capacity, k}));
     EXPECT_EQ(routes.chosen.ints(), local);
     EXPECT_EQ(routes.tokens.ints(), needed);
-    EXPECT_EQ(routes.assignments.ints(), assignments);
     EXPECT_EQ(spread(numbers, routes).values(), sent);
   }
 }
@@ -117,7 +114,7 @@ TEST_F(Routing, BadInputIsAnError) {
   const Tensor ids = Tensor::from_ints({0, 4}, {2, 1});
   EXPECT_TRUE(fails_with("cannot choose 3", [] { top_k(fixed_values({2, 2}, 1), 3); }));
   EXPECT_TRUE(fails_with("index 4 is out of range", [&] { count_ids(ids, 4).ints(); }));
-  EXPECT_TRUE(fails_with("index 4 is out of range", [&] { route_to_ranks(ids, 2, 2, 2).assignments.ints(); }));
+  EXPECT_TRUE(fails_with("index 4 is out of range", [&] { route_to_ranks(ids, 2, 2, 2).tokens.ints(); }));
   EXPECT_TRUE(fails_with("must all be positive", [&] { route_to_ranks(ids, 2, 4, 0); }));
   EXPECT_TRUE(fails_with("of 2 rows", [&] { spread(fixed_values({3, 2}, 1), route_to_ranks(ids, 2, 4, 2)); }));
 }

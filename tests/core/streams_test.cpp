@@ -309,5 +309,20 @@ TEST_F(Tracing, OnlyOneRunsAtATime) {
   }
 }
 
+TEST(Holds, LastUntilTheirTimeHasPassedOrTheyAreAwaited) {
+  runtime::Holds holds;
+  std::vector<runtime::Ticket> awaited(3);
+  holds.add({1, 1}, 8, 300);
+  holds.add({1, 2}, 8, 300);
+  holds.add({2, 1}, 4, 100);
+  EXPECT_EQ(holds.during(250, awaited), 12);
+  EXPECT_EQ(holds.during(250, awaited), 8);
+  EXPECT_EQ(holds.during(10'000, awaited), 0);
+
+  holds.add({1, 3}, 8, 300);
+  awaited[1] = 3;
+  EXPECT_EQ(holds.during(100, awaited), 0);
+}
+
 }  // namespace
 }  // namespace quern::testing

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <quern/core/launch.h>
 #include <quern/core/raw.h>
 
@@ -111,6 +113,13 @@ TEST(Fsdp, AHostThatRunsFarAheadTakesNoMoreMemoryAtAnyDepth) {
   }
   EXPECT_EQ(gathered[0], gathered[1]);
   EXPECT_LE(gathered[1], 3);  // the root, the running unit and the next
+}
+
+TEST(Fsdp, RanksDrawTheirOwnDropoutMasksInAHandWrittenLoop) {
+  const Training training(job(), decoder("gpt2"), {});
+  const Tensor same_ids = raw::move_to(tokens(1).inputs, default_device());
+  const std::vector<std::string> sums = job().share(fmt::to_string(sum((*training.model)({same_ids})).item()));
+  EXPECT_EQ(std::ranges::count(sums, sums.front()), 1);
 }
 
 TEST(Fsdp, ReadingAnUngatheredParameterNamesIt) {

@@ -100,8 +100,8 @@ void multiply_on_hopper(const GroupedProblem& problem) {
   if constexpr (Product::wide) arguments.epilogue.ptr_C = const_cast<const Result**>(tables.y);
   arguments.epilogue.thread.alpha = 1;
   arguments.epilogue.thread.beta = problem.accumulate ? 1 : 0;  // at 0, y is not read
-  // This sizes the grid and the workspace. Clusters never wait for each other, so they need not all be resident.
-  arguments.hw_info.sm_count = problem.waves * properties().multiProcessorCount;
+  const auto [m, n, k] = problem.largest;
+  arguments.hw_info.sm_count = multiprocessors_for(2.0 * static_cast<double>(m * n * k));
   // Tiles that run together then share rows of a, which is read once however long the group is.
   arguments.scheduler.raster_order = Product::Kernel::TileScheduler::RasterOrderOptions::AlongN;
 

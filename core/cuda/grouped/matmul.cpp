@@ -1,4 +1,4 @@
-#include <algorithm>
+#include <utility>
 
 #include <quern/core/cuda/context.h>
 #include <quern/core/cuda/grouped/problem.h>
@@ -33,8 +33,7 @@ bool suits_cutlass(const GroupedProblem& problem) {
          is_aligned(problem.y);
 }
 
-void multiply(GroupedProblem problem) {
-  problem.waves = std::max(1, grouped_matmul_waves());
+void multiply(const GroupedProblem& problem) {
   if (!suits_cutlass(problem)) {
     multiply_portably(problem);
   } else if (problem.sums_rows) {

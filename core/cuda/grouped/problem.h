@@ -40,7 +40,6 @@ struct GroupedProblem {
   ProductSize largest;     ///< of a group that has every row
   bool sums_rows = false;  ///< a group's rows are its k, and not its m
   bool accumulate = false;
-  int waves = 1;  ///< see `grouped_matmul_waves`
 
   /// An idle group has nothing to write, and k is never 0.
   QUERN_PORTABLE ProductSize size(int64_t group) const {
