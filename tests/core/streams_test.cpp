@@ -5,6 +5,7 @@
 
 #include <quern/core/graph.h>
 #include <quern/core/launch.h>
+#include <quern/core/runtime/holds.h>
 #include <quern/core/trace.h>
 
 #include "numerics.h"

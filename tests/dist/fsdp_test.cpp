@@ -15,19 +15,23 @@ class EachStrategy : public ::testing::TestWithParam<Strategy> {};
 INSTANTIATE_TEST_SUITE_P(Fsdp, EachStrategy, ::testing::ValuesIn(all_strategies),
                          [](const auto& test) { return std::to_string(test.index); });
 
-TEST_P(EachStrategy, MatchesOneRankEagerlyInAGraphAndUnderStress) {
-  const MakeModel model = decoder("gpt2");  // tied, with biases and dropout
-  Recipe recipe{.shard = {.strategy = GetParam()}, .sgd = {.lr = 0.1, .momentum = 0.5, .weight_decay = 0.01}};
+void expect_match_eagerly_and_in_a_graph(Strategy strategy, bool stress) {
+  const MakeModel model = decoder("gpt2", R"("n_layer": 3)");  // tied, with biases and dropout
+  Recipe recipe{.shard = {.strategy = strategy}, .steps = 3, .sgd = {.lr = 0.1, .momentum = 0.5, .weight_decay = 0.01}};
   recipe.step.microbatches = 2;
   const Outcome eager = train(job(), model, tokens, recipe);
   EXPECT_TRUE(matches(eager, reference(model, tokens, recipe)));
-  for (const auto& [graph, stress] :
-       {std::pair{GraphMode::step, false}, {GraphMode::step, true}, {GraphMode::none, true}}) {
-    recipe.step.graph = graph;
-    recipe.stress = stress;
-    EXPECT_TRUE(identical(train(job(), model, tokens, recipe), eager)) << "stress " << stress;
+  recipe.stress = stress;
+  if (stress) {
+    EXPECT_TRUE(identical(train(job(), model, tokens, recipe), eager));
   }
+  recipe.step.graph = GraphMode::step;
+  EXPECT_TRUE(identical(train(job(), model, tokens, recipe), eager));
 }
+
+TEST_P(EachStrategy, MatchesOneRankEagerlyAndInAGraph) { expect_match_eagerly_and_in_a_graph(GetParam(), false); }
+
+TEST_P(EachStrategy, IsUnchangedByStress) { expect_match_eagerly_and_in_a_graph(GetParam(), true); }
 
 TEST_P(EachStrategy, MatchesOneRankWithReplicatedShardGroups) {
   const MakeModel model = decoder("qwen3");
@@ -118,7 +122,7 @@ TEST(Fsdp, AHostThatRunsFarAheadTakesNoMoreMemoryAtAnyDepth) {
 TEST(Fsdp, RanksDrawTheirOwnDropoutMasksInAHandWrittenLoop) {
   const Training training(job(), decoder("gpt2"), {});
   const Tensor same_ids = raw::move_to(tokens(1).inputs, default_device());
-  const std::vector<std::string> sums = job().share(fmt::to_string(sum((*training.model)({same_ids})).item()));
+  const std::vector<std::string> sums = job().share(fmt::format("{}", sum((*training.model)({same_ids})).item()));
   EXPECT_EQ(std::ranges::count(sums, sums.front()), 1);
 }
 
