@@ -40,13 +40,17 @@ struct RopeOptions {
 };
 
 /// Rotates the first query_heads + key_heads of x[batch, seq, heads, head_dim]; any further heads pass through.
-/// table[seq, head_dim], in f32, holds each position's cosines and then its sines, and gets no gradient.
+/// table[seq, head_dim], in f32, holds each position's cosines and then its sines, and gets no gradient. Where samples
+/// differ in their positions, it is [batch, seq, head_dim].
 Tensor rope(const Tensor& x, const Tensor& table, const RopeOptions& options);
 
 struct AttentionOptions {
   bool causal = true;
   std::optional<double> scale;  ///< of the scores; by default 1 / sqrt(head_dim)
   double dropout = 0;
+  /// Optional, i32 [batch, seq]: keeps causal attention within documents. One starts at each 0, and a run of negative
+  /// positions is one too.
+  Tensor positions;
 };
 
 /// q is [batch, seq, heads, head_dim]; k and v may have fewer heads, which groups of query heads share.
@@ -55,6 +59,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Attent
 /// The same for qkv[batch, seq, heads + 2 * key_heads, head_dim], whose gradient is then written in one piece.
 Tensor packed_attention(const Tensor& qkv, int64_t key_heads, const AttentionOptions& options = {});
 /// Attention from general ops, which stores the scores. The other two use it where a device has no fused kernel.
+/// Here q may be shorter than k and v, and then belongs to their last tokens.
 Tensor composed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 
 /// The cross-entropy of logits[..., classes] against i32 targets[...], summed in f32. Negative targets are not scored.

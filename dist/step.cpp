@@ -65,7 +65,7 @@ Score Step::evaluate(const nn::Batch& batch) {
 }
 
 nn::Batch Step::checked(const nn::Batch& batch) const {
-  const auto& [inputs, targets, positions, stage] = batch;
+  const auto& [inputs, targets, positions, stage, cache] = batch;
   require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
   require(!positions || (positions.rank() == 2 && positions.size(0) == inputs.size(0)),

@@ -4,6 +4,7 @@ nn_lib = library(
   'quern-nn',
   files(
     'flat_parameters.cpp',
+    'generate.cpp',
     'hooked_call.cpp',
     'hooks.cpp',
     'layers.cpp',
@@ -12,6 +13,7 @@ nn_lib = library(
     'models/attention.cpp',
     'models/decoder.cpp',
     'models/dialect.cpp',
+    'models/kv_cache.cpp',
     'models/latent_attention.cpp',
     'models/mixture.cpp',
     'models/mlp.cpp',

@@ -6,6 +6,8 @@
 
 namespace quern::nn {
 
+class KvCache;
+
 /// The links of a Chain that one call runs: all of them, unless the model is pipelined.
 struct Stage {
   int64_t first = 0;
@@ -22,6 +24,7 @@ struct Batch {
   /// So 0 starts one, and no token attends to another document. Padding at the end of a sample has -1 throughout.
   Tensor positions;
   Stage stage;
+  KvCache* cache = nullptr;  ///< for generation: the tokens that came before these
 
   auto tensors() { return std::tie(inputs, targets, positions, stage.input); }
   /// A batch of `change(x)` for each tensor of samples that this one has.

@@ -16,7 +16,8 @@ using Qkv = std::array<Tensor, 3>;
 
 void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v) {
   require_floating("attention", q);
-  const bool fits = q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && q.shape().without(2) == k.shape().without(2) &&
+  const bool fits = q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && q.size(1) <= k.size(1) &&
+                    q.shape().without(2).without(1) == k.shape().without(2).without(1) &&
                     k.shape().without(3) == v.shape().without(3) && k.size(2) > 0 && q.size(2) % k.size(2) == 0;
   require(fits && q.dtype() == k.dtype() && q.dtype() == v.dtype(),
           "attention: q {}, k {} and v {} are not [batch, seq, heads, head_dim], with key heads that divide the heads",
@@ -25,6 +26,29 @@ void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v) {
 
 double scale_of(const AttentionOptions& options, const Tensor& q) {
   return options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
+}
+
+/// Absent without positions.
+Tensor document_starts(const AttentionOptions& options, const Tensor& q, const Tensor& k) {
+  const Tensor& positions = options.positions;
+  if (!positions) return {};
+  require(options.causal && q.size(1) == k.size(1),
+          "attention: positions need causal attention, and a query for each key");
+  require(positions.dtype() == DType::i32 && positions.shape() == Shape{q.size(0), q.size(1)},
+          "attention: the positions for q {} must be i32[batch, seq], not {}", q, positions);
+  Tensor starts = raw::empty_like(positions);
+  kernels::find_documents(raw::contiguous(positions), starts);
+  return starts;
+}
+
+/// Takes scores[batch, heads, queries, keys] out of the softmax where the key is later, or in an earlier document.
+Tensor hide_keys(const Tensor& scores, const Tensor& starts) {
+  const int64_t count = scores.size(-1);
+  const int64_t queries = scores.size(-2);
+  const Tensor keys = cast(arange(count, scores.device()), DType::f32);
+  Tensor hidden = less(unsqueeze(slice(keys, 0, count - queries, count), 1), keys);
+  if (starts) hidden = hidden + less(keys, reshape(cast(starts, DType::f32), {starts.size(0), 1, queries, 1}));
+  return where(hidden, Tensor::full({}, -std::numeric_limits<double>::infinity(), DType::f32, scores.device()), scores);
 }
 
 Qkv unpack(const Tensor& qkv, int64_t key_heads) {
@@ -42,7 +66,8 @@ class FusedAttention {
     const Tensor stats = Tensor::empty({q.size(0), q.size(2), q.size(1)}, DType::f32, q.device());
     const DrawnMask drawn = draw_mask(options.dropout, stats.numel() * q.size(1));
     spec_ = {static_cast<float>(scale_of(options, q)), options.causal, drawn.mask};
-    kernels::attention(spec_, drawn.step, q, *k_, *v_, y, stats);
+    starts_ = Saved(document_starts(options, q, *k_));
+    kernels::attention(spec_, drawn.step, *starts_, q, *k_, *v_, y, stats);
     step_ = Saved(drawn.step);
     y_ = Saved(y);
     stats_ = Saved(stats);
@@ -54,19 +79,21 @@ class FusedAttention {
   void backward(const Tensor& dy, const Qkv& into) const {
     // cuDNN needs 16-byte alignment, which a view into the middle of a buffer may lack.
     const Tensor dense = dy.offset() % 8 == 0 ? raw::contiguous(dy) : raw::clone(dy);
-    kernels::attention_backward(spec_, *step_, *q_, *k_, *v_, *y_, *stats_, dense, into[0], into[1], into[2]);
+    kernels::attention_backward(spec_, *step_, *starts_, *q_, *k_, *v_, *y_, *stats_, dense, into[0], into[1], into[2]);
   }
 
  private:
   AttentionSpec spec_;
-  Saved q_, k_, v_, y_, stats_, step_;
+  Saved q_, k_, v_, y_, stats_, step_, starts_;
 };
 
 }  // namespace
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   check_shapes(q, k, v);
-  const auto dense_heads = [](const Tensor& x) {
+  require(q.size(1) == k.size(1), "attention: q {} and k {} differ in length", q, k);
+  const auto dense_heads = [&](const Tensor& x) {
+    if (options.positions) return raw::contiguous(x);
     const bool usable = x.strides()[3] == 1 && x.strides()[0] > 0 && x.strides()[1] > 0 && x.strides()[2] > 0;
     return usable ? x : raw::clone(x);
   };
@@ -105,18 +132,17 @@ Tensor packed_attention(const Tensor& qkv, int64_t key_heads, const AttentionOpt
 
 Tensor composed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   check_shapes(q, k, v);
-  const int64_t seq = q.size(1);
-  const auto grouped = [&](const Tensor& x) {  // [batch, key_heads, heads in the group, seq, head_dim]
-    return permute(reshape(cast(x, DType::f32), {x.size(0), seq, k.size(2), -1, x.size(3)}), {0, 2, 3, 1, 4});
+  const Tensor starts = document_starts(options, q, k);
+  // The query heads of a group are stacked into one matrix, so that their keys and values are not copied for each.
+  const auto stacked = [&](const Tensor& x) {
+    return reshape(transpose(cast(x, DType::f32), 1, 2), {k.size(0), k.size(2), -1, x.size(3)});
   };
-  Tensor scores = matmul(grouped(q), transpose(grouped(k))) * scale_of(options, q);
-  if (options.causal) {
-    const Tensor positions = cast(arange(seq, q.device()), DType::f32);
-    const Tensor never = Tensor::full({}, -std::numeric_limits<double>::infinity(), DType::f32, q.device());
-    scores = where(less(unsqueeze(positions, 1), positions), never, scores);
+  Tensor scores = matmul(stacked(q), transpose(stacked(k))) * scale_of(options, q);
+  if (options.causal && q.size(1) > 1) {
+    scores = reshape(hide_keys(reshape(scores, {q.size(0), q.size(2), q.size(1), k.size(1)}), starts), scores.shape());
   }
-  const Tensor y = matmul(dropout(softmax(scores), options.dropout), grouped(v));
-  return cast(reshape(permute(y, {0, 3, 1, 2, 4}), q.shape().with(3, v.size(3))), q.dtype());
+  const Tensor y = matmul(dropout(softmax(scores), options.dropout), stacked(v));
+  return cast(transpose(reshape(y, {q.size(0), q.size(2), q.size(1), v.size(3)}), 1, 2), q.dtype());
 }
 
 }  // namespace quern

@@ -1,5 +1,5 @@
-// Works on one head and one block of query rows at a time, so memory grows linearly with the sequence. A causal block
-// is multiplied only with the keys that its last row sees.
+// Works on one head of one document, and on one block of its query rows at a time, so memory grows linearly with the
+// sequence. A causal block is multiplied only with the keys that its last row sees.
 #include <algorithm>
 #include <limits>
 #include <vector>
@@ -15,12 +15,29 @@ namespace {
 constexpr int64_t block_rows = 32;
 static_assert(block_rows % lanes == 0, "padding must stay within a block's keys");
 
+/// The tokens [first, first + length) of one sample.
+struct Document {
+  int64_t sample = 0;
+  int64_t first = 0;
+  int64_t length = 0;
+};
+
+/// Without `starts`, the sample is one document.
+template <class Visit>
+void for_each_document(const In& starts, int64_t sample, int64_t seq, Visit visit) {
+  for (int64_t end = seq; end > 0;) {
+    const int64_t first = starts ? starts.data<int32_t>()[sample * seq + end - 1] : 0;
+    visit(Document{.sample = sample, .first = first, .length = end - first});
+    end = first;
+  }
+}
+
 /// One head of a [batch, seq, heads, dim] tensor.
 template <class Byte>
-auto head_of(const Floats<Byte>& x, int64_t batch, int64_t head) {
-  const View<Byte>& view = x.view();
-  return Matrix{x.data() + batch * view.strides[0] + head * view.strides[2], view.shape[1], view.shape[3],
-                view.strides[1]};
+auto head_of(const Floats<Byte>& x, const Document& document, int64_t head) {
+  const Shape& strides = x.view().strides;
+  return Matrix{x.data() + document.sample * strides[0] + document.first * strides[1] + head * strides[2],
+                document.length, x.view().shape[3], strides[1]};
 }
 
 void set_product(const Matrix<const float>& a, const Matrix<const float>& b, const Matrix<float>& y) {
@@ -42,16 +59,17 @@ struct Block {
 /// One query head, and the scratch memory for its blocks.
 class Head {
  public:
-  /// `index` counts heads across the batch.
-  Head(const AttentionSpec& spec, const In& step, int64_t index, Matrix<const float> q, Matrix<const float> k,
-       Matrix<const float> v)
+  Head(const AttentionSpec& spec, const In& step, const Document& document, int64_t head, const FloatInput& q,
+       const FloatInput& k, const FloatInput& v)
       : spec_(spec),
         step_(step),
-        seq_(q.rows),
-        first_row_(index * seq_),
-        q_(q),
-        k_(k),
-        v_(v),
+        seq_(document.length),
+        sample_length_(q.view().shape[1]),
+        first_key_(document.first),
+        first_row_((document.sample * q.view().shape[2] + head) * sample_length_ + document.first),
+        q_(head_of(q, document, head)),
+        k_(head_of(k, document, head * k.view().shape[2] / q.view().shape[2])),
+        v_(head_of(v, document, head * k.view().shape[2] / q.view().shape[2])),
         scores_(std::min(block_rows, seq_) * seq_),
         factors_(drops() ? seq_ : 0) {}
 
@@ -117,7 +135,8 @@ class Head {
   }
 
   const float* factors(int64_t row) {
-    dropout_factors(spec_.dropout, step_, (first_row_ + row) * seq_, padded(row), factors_.data());
+    dropout_factors(spec_.dropout, step_, (first_row_ + row) * sample_length_ + first_key_, padded(row),
+                    factors_.data());
     return factors_.data();
   }
 
@@ -135,6 +154,8 @@ class Head {
   AttentionSpec spec_;
   In step_;
   int64_t seq_;
+  int64_t sample_length_;
+  int64_t first_key_;  ///< in the sample
   int64_t first_row_;  ///< among the rows of all heads
   Matrix<const float> q_;
   Matrix<const float> k_;
@@ -145,28 +166,38 @@ class Head {
 
 }  // namespace
 
-void attention(AttentionSpec spec, In step, In q, In k, In v, Out y, Out stats) {
+void find_documents(In positions, Out starts) {
+  const int64_t seq = starts.shape[1];
+  for (int64_t row = 0; row < starts.numel(); row += seq) {
+    int32_t latest = 0;
+    for (int32_t i = 0; i < seq; ++i) {
+      if (starts_document(positions.data<int32_t>() + row, i)) latest = i;
+      starts.data<int32_t>()[row + i] = latest;
+    }
+  }
+}
+
+void attention(AttentionSpec spec, In step, In starts, In q, In k, In v, Out y, Out stats) {
   const FloatInput queries(q);
   const FloatInput keys(k);
   const FloatInput values(v);
   const FloatOutput output(y);
   const int64_t heads = q.shape[2];
-  const int64_t group = heads / k.shape[2];
   parallel_for(q.shape[0] * heads, q.shape[1] * q.shape[1] * 4, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t batch = i / heads;
       const int64_t head = i % heads;
-      Head(spec, step, i, head_of(queries, batch, head), head_of(keys, batch, head / group),
-           head_of(values, batch, head / group))
-          .forward(head_of(output, batch, head), stats.data<float>());
+      for_each_document(starts, i / heads, q.shape[1], [&](const Document& document) {
+        Head(spec, step, document, head, queries, keys, values)
+            .forward(head_of(output, document, head), stats.data<float>());
+      });
     }
   });
   output.store();
 }
 
 // A whole row of probabilities is at hand, which gives softmax's backward more exactly than the rounded y would.
-void attention_backward(AttentionSpec spec, In step, In q, In k, In v, In /*y*/, In stats, In dy, Out dq, Out dk,
-                        Out dv) {
+void attention_backward(AttentionSpec spec, In step, In starts, In q, In k, In v, In /*y*/, In stats, In dy, Out dq,
+                        Out dk, Out dv) {
   const FloatInput queries(q);
   const FloatInput keys(k);
   const FloatInput values(v);
@@ -180,18 +211,18 @@ void attention_backward(AttentionSpec spec, In step, In q, In k, In v, In /*y*/,
   // One thread takes all the query heads that add to one key head.
   parallel_for(q.shape[0] * key_heads, group * q.shape[1] * q.shape[1] * 4, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t batch = i / key_heads;
       const int64_t key_head = i % key_heads;
-      const Matrix<float> key_grad = head_of(key_grads, batch, key_head);
-      const Matrix<float> value_grad = head_of(value_grads, batch, key_head);
-      set_zero(key_grad);
-      set_zero(value_grad);
-      for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-        Head(spec, step, batch * heads + head, head_of(queries, batch, head), head_of(keys, batch, key_head),
-             head_of(values, batch, key_head))
-            .backward(stats.data<float>(), head_of(incoming, batch, head), head_of(query_grads, batch, head), key_grad,
-                      value_grad);
-      }
+      for_each_document(starts, i / key_heads, q.shape[1], [&](const Document& document) {
+        const Matrix<float> key_grad = head_of(key_grads, document, key_head);
+        const Matrix<float> value_grad = head_of(value_grads, document, key_head);
+        set_zero(key_grad);
+        set_zero(value_grad);
+        for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+          Head(spec, step, document, head, queries, keys, values)
+              .backward(stats.data<float>(), head_of(incoming, document, head), head_of(query_grads, document, head),
+                        key_grad, value_grad);
+        }
+      });
     }
   });
   query_grads.store();

@@ -46,6 +46,7 @@ cuda_backend = static_library(
   'quern-cuda',
   files(
     'backend.cpp',
+    'documents.cu',
     'elementwise.cu',
     'gemm.cpp',
     'grouped/matmul.cpp',
@@ -59,6 +60,7 @@ cuda_backend = static_library(
     'rope.cu',
     'routed_rows.cu',
     'routing.cu',
+    'short_documents.cu',
     'softmax.cu',
     'stall.cu',
     'swiglu.cu',

@@ -1,5 +1,6 @@
 #include <quern/nn/models/attention.h>
 #include <quern/nn/models/dialect.h>
+#include <quern/nn/models/kv_cache.h>
 
 namespace quern::nn {
 namespace {
@@ -26,15 +27,24 @@ SelfAttention::SelfAttention(const DecoderConfig& config, std::shared_ptr<Rotary
   declare_capturable();
 }
 
-Tensor SelfAttention::forward(const Tensor& x, const Tensor& residual) {
+Tensor SelfAttention::forward(const Tensor& x, const Tensor& residual, const Context& context) {
   Tensor qkv = reshape(qkv_(x), {x.size(0), x.size(1), -1, config_.head_dim});
   if (rotary_) {
-    qkv = rope(qkv, rotary_->first(x.size(1), x.device()),
+    qkv = rope(qkv, rotary_->angles(x, context),
                {config_.heads, config_.key_heads, query_norm_, key_norm_, config_.norm_eps});
   }
-  const Tensor y = packed_attention(qkv, config_.key_heads,
-                                    {.scale = config_.attention_scale, .dropout = config_.attention_dropout});
+  const Tensor y = attend(qkv, context);
   return project_and_add(out_, reshape(y, x.shape().with(-1, -1)), residual, config_.residual_dropout);
+}
+
+Tensor SelfAttention::attend(const Tensor& qkv, const Context& context) const {
+  if (context.cache != nullptr) {
+    const Tensors parts = split(qkv, 2, {config_.heads, config_.key_heads, config_.key_heads});
+    return context.cache->attend(path(), parts[0], parts[1], parts[2], config_.attention_scale);
+  }
+  return packed_attention(
+      qkv, config_.key_heads,
+      {.scale = config_.attention_scale, .dropout = config_.attention_dropout, .positions = context.positions});
 }
 
 }  // namespace quern::nn

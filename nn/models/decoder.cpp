@@ -3,24 +3,25 @@
 #include <quern/nn/models/attention.h>
 #include <quern/nn/models/decoder.h>
 #include <quern/nn/models/dialect.h>
+#include <quern/nn/models/kv_cache.h>
 #include <quern/nn/models/latent_attention.h>
 #include <quern/nn/models/mixture.h>
 
 namespace quern::nn {
 namespace {
 
-ResidualModule& add_attention(ModuleBase& block, const char* name, const DecoderConfig& config,
-                              const std::shared_ptr<RotaryTable>& rotary) {
+Sublayer& add_attention(ModuleBase& block, const char* name, const DecoderConfig& config,
+                        const std::shared_ptr<RotaryTable>& rotary) {
   if (config.latent) return block.add<LatentAttention>(name, config, *config.latent, rotary);
   return block.add<SelfAttention>(name, config, rotary);
 }
 
-ResidualModule& add_mlp(ModuleBase& block, const char* name, const DecoderConfig& config, int64_t layer) {
+Sublayer& add_mlp(ModuleBase& block, const char* name, const DecoderConfig& config, int64_t layer) {
   if (std::ranges::binary_search(config.sparse_layers, layer)) return block.add<Mixture>(name, config);
   return block.add<Mlp>(name, config, config.mlp_width);
 }
 
-class Block final : public Module {
+class Block final : public ModuleOf<Tensor(const Tensor& x, const Context& context)> {
  public:
   Block(const DecoderConfig& config, const Dialect& names, int64_t layer, const std::shared_ptr<RotaryTable>& rotary)
       : attention_norm_(add_norm(*this, names.attention_norm, config)),
@@ -31,15 +32,15 @@ class Block final : public Module {
   }
 
  private:
-  Tensor forward(const Tensor& x) override {
-    const Tensor attended = attention_(attention_norm_(x), x);
-    return mlp_(mlp_norm_(attended), attended);
+  Tensor forward(const Tensor& x, const Context& context) override {
+    const Tensor attended = attention_(attention_norm_(x), x, context);
+    return mlp_(mlp_norm_(attended), attended, context);
   }
 
   Module& attention_norm_;
-  ResidualModule& attention_;
+  Sublayer& attention_;
   Module& mlp_norm_;
-  ResidualModule& mlp_;
+  Sublayer& mlp_;
 };
 
 /// For each token, which is what a link's cost counts. A token meets only the experts that it chooses.
@@ -57,6 +58,23 @@ double multiplications_in(ModuleBase& link, const DecoderConfig& config) {
   return count;
 }
 
+void check_batch(const Batch& batch) {
+  const auto& [ids, targets, positions, stage, cache] = batch;
+  require(ids.rank() == 2, "the decoder takes token ids [batch, seq], not {}", ids);
+  require(!positions || (positions.dtype() == DType::i32 && positions.shape() == ids.shape()),
+          "the positions of {} must be i32 and have their shape, not {}", ids, positions);
+  require(cache == nullptr || (!positions && !targets), "a batch with a KvCache can have no positions and no targets");
+}
+
+/// The rows of a table of `limit` learned positions that the batch's tokens take.
+Tensor learned_rows(const Batch& batch, int64_t limit) {
+  const int64_t past = batch.cache != nullptr ? batch.cache->length() : 0;
+  const int64_t end = past + batch.inputs.size(1);
+  require(end <= limit, "a sequence of {} tokens is longer than the model's {} positions", end, limit);
+  if (batch.positions) return Context{batch.positions}.table_rows();
+  return slice(arange(end, batch.inputs.device()), 0, past, end);
+}
+
 }  // namespace
 
 Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
@@ -68,11 +86,9 @@ Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
   auto* positions =
       names.positions ? &add<Embedding>(names.positions, config_.max_positions, config_.width, init) : nullptr;
   const auto embed = [this, &tokens, positions](const Tensor& /*x*/, const Batch& batch) {
-    const Tensor& ids = batch.inputs;
-    require(ids.rank() == 2, "the decoder takes token ids [batch, seq], not {}", ids);
-    require(!positions || ids.size(1) <= config_.max_positions, "{} is longer than the model's {} positions", ids,
-            config_.max_positions);
-    const Tensor x = positions ? tokens(ids) + (*positions)(arange(ids.size(1), ids.device())) : tokens(ids);
+    check_batch(batch);
+    Tensor x = tokens(batch.inputs);
+    if (positions) x = x + (*positions)(learned_rows(batch, config_.max_positions));
     return dropout(x, config_.embedding_dropout);
   };
   add_link({embed, positions ? std::vector<ModuleBase*>{&tokens, positions} : std::vector<ModuleBase*>{&tokens}, 0});
@@ -80,7 +96,7 @@ Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
   const auto rotary = positions ? nullptr : std::make_shared<RotaryTable>(config_.rope);
   for (int64_t layer = 0; layer < config_.layers; ++layer) {
     auto& block = add<Block>(fmt::format("{}.{}", names.blocks, layer), config_, names, layer, rotary);
-    add_link({[&block](const Tensor& x, const Batch& /*batch*/) { return block(x); },
+    add_link({[&block](const Tensor& x, const Batch& batch) { return block(x, {batch.positions, batch.cache}); },
               {&block},
               multiplications_in(block, config_)});
   }
@@ -88,9 +104,12 @@ Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
   Module& norm = add_norm(*this, names.final_norm, config_);
   auto& head = config_.tie_embeddings ? add<LanguageHead>("lm_head", tokens)
                                       : add<LanguageHead>("lm_head", config_.vocab_size, config_.width, init);
-  add_link({[&norm, &head](const Tensor& x, const Batch& batch) { return head(norm(x), batch.targets); },
-            {&norm, &head},
-            multiplications_in(head, config_)});
+  const auto predict = [&norm, &head](const Tensor& x, const Batch& batch) {
+    if (batch.cache == nullptr) return head(norm(x), batch.targets);
+    batch.cache->advance(x.size(1));
+    return head(norm(slice(x, 1, x.size(1) - 1, x.size(1))), {});
+  };
+  add_link({predict, {&norm, &head}, multiplications_in(head, config_)});
   declare_capturable();
 }
 

@@ -1,4 +1,5 @@
 #include <quern/nn/models/dialect.h>
+#include <quern/nn/models/kv_cache.h>
 #include <quern/nn/models/latent_attention.h>
 
 namespace quern::nn {
@@ -38,26 +39,29 @@ LatentAttention::LatentAttention(const DecoderConfig& config, const LatentConfig
   declare_capturable();
 }
 
-Tensor LatentAttention::forward(const Tensor& x, const Tensor& residual) {
+Tensor LatentAttention::forward(const Tensor& x, const Tensor& residual, const Context& context) {
   const Shape by_head{x.size(0), x.size(1), config_.heads, -1};
   const int64_t plain_dim = config_.head_dim - latent_.rotated_dim;
   const Tensors queries = split(reshape(queries_(x), by_head), 3, {plain_dim, latent_.rotated_dim});
   const Tensors compressed = split(compress_(x), 2, {latent_.key_value_rank, latent_.rotated_dim});
   const Tensors expanded = split(reshape(expand_(norm_(compressed[0])), by_head), 3, {plain_dim, latent_.value_dim});
 
-  const Tensor q = concat({queries[0], rotate(queries[1])}, 3);
-  const Tensor k = concat({expanded[0], expand(rotate(unsqueeze(compressed[1], 2)), queries[1].shape())}, 3);
-  const Tensor y =
-      attention(q, k, expanded[1], {.scale = config_.attention_scale, .dropout = config_.attention_dropout});
+  const Tensor angles = rotary_->angles(x, context);
+  const Tensor q = concat({queries[0], rotate(queries[1], angles)}, 3);
+  const Tensor k = concat({expanded[0], expand(rotate(unsqueeze(compressed[1], 2), angles), queries[1].shape())}, 3);
+  const AttentionOptions options{
+      .scale = config_.attention_scale, .dropout = config_.attention_dropout, .positions = context.positions};
+  const Tensor y = context.cache != nullptr ? context.cache->attend(path(), q, k, expanded[1], config_.attention_scale)
+                                            : attention(q, k, expanded[1], options);
   return out_(reshape(y, x.shape().with(-1, -1)), residual);
 }
 
 /// Interleaved pairs are parted into halves and left so: queries and keys are reordered alike, which no score shows.
-Tensor LatentAttention::rotate(const Tensor& heads) const {
+Tensor LatentAttention::rotate(const Tensor& heads, const Tensor& angles) const {
   const Shape& shape = heads.shape();
   const Tensor halves =
       latent_.interleaved ? reshape(transpose(reshape(heads, shape.with(3, -1).inserted(-1, 2))), shape) : heads;
-  return rope(halves, rotary_->first(shape[1], heads.device()), {.query_heads = shape[2]});
+  return rope(halves, angles, {.query_heads = shape[2]});
 }
 
 }  // namespace quern::nn

@@ -7,12 +7,12 @@
 namespace quern::nn {
 
 /// The feed-forward layer of a sparse block: routed experts, plus any shared ones that every token passes through.
-class Mixture final : public ResidualModule {
+class Mixture final : public Sublayer {
  public:
   explicit Mixture(const DecoderConfig& config);
 
  private:
-  Tensor forward(const Tensor& x, const Tensor& residual) override;
+  Tensor forward(const Tensor& x, const Tensor& residual, const Context& context) override;
 
   Router& router_;
   Experts& experts_;

@@ -31,7 +31,7 @@ Mlp::Mlp(const DecoderConfig& config, int64_t hidden_width)
   declare_capturable();
 }
 
-Tensor Mlp::forward(const Tensor& x, const Tensor& residual) {
+Tensor Mlp::forward(const Tensor& x, const Tensor& residual, const Context& /*context*/) {
   const Tensor hidden =
       in_.weights().size() > 1 ? gate(config_.activation, in_(x)) : activate(config_.activation, in_(x));
   return project_and_add(out_, hidden, residual, config_.residual_dropout);

@@ -1,9 +1,16 @@
 #include <cmath>
 
 #include <quern/core/raw.h>
+#include <quern/nn/models/kv_cache.h>
 #include <quern/nn/models/rotary.h>
 
 namespace quern::nn {
+
+Tensor RotaryTable::angles(const Tensor& x, const Context& context) {
+  const int64_t past = context.cache != nullptr ? context.cache->length() : 0;
+  const Tensor table = first(past + x.size(1), x.device());
+  return context.positions ? take_rows(table, context.table_rows()) : raw::slice(table, 0, past, table.size(0));
+}
 
 Tensor RotaryTable::first(int64_t positions, Device device) {
   if (!table_ || table_.size(0) < positions) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <quern/core/tensor.h>
 #include <quern/nn/models/decoder_config.h>
+#include <quern/nn/models/sublayer.h>
 
 namespace quern::nn {
 
@@ -10,9 +10,12 @@ class RotaryTable {
  public:
   explicit RotaryTable(RopeConfig config) : config_(std::move(config)) {}
 
-  Tensor first(int64_t positions, Device device);
+  /// For x[batch, seq, ...].
+  Tensor angles(const Tensor& x, const Context& context);
 
  private:
+  Tensor first(int64_t positions, Device device);
+
   RopeConfig config_;
   Tensor table_;
 };

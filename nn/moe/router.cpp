@@ -21,6 +21,13 @@ Tensor within_best_groups(const Tensor& scores, int64_t groups, int64_t kept) {
   return reshape(where(reshape(is_kept, {tokens * groups, 1}), rows, never), scores.shape());
 }
 
+/// For real[sequences, seq], which is 0 at padding and 1 elsewhere: the factors [sequences, 1] that turn a mean
+/// over each whole sequence, with zeros for padding, into one over its real tokens.
+Tensor inverse_fill(const Tensor& real) {
+  const auto seq = static_cast<double>(real.size(1));
+  return seq / clamp(sum(real, 1, true), 1, seq);
+}
+
 }  // namespace
 
 Router::Router(int64_t experts, int64_t width, const RouterOptions& options)
@@ -35,23 +42,33 @@ Router::Router(int64_t experts, int64_t width, const RouterOptions& options)
   declare_capturable();
 }
 
-Routing Router::forward(const Tensor& x) {
+Routing Router::forward(const Tensor& x, const Tensor& positions) {
   require(x.rank() >= 2 && x.numel() > 0, "{} takes [..., seq, width] with at least one token, not {}", label(), x);
+  require(!positions || positions.shape() == x.shape().without(-1), "{}: the positions {} do not fit {}", label(),
+          positions, x);
   const Tensor logits = router_logits(reshape(x, {-1, x.size(-1)}), weight_);
   const Tensor scores = options_.scoring == Scoring::softmax ? softmax(logits) : sigmoid(logits);
   const Tensor chosen = choose(detach(scores));
+  Tensor sent = chosen;
+  Tensor real;
+  if (positions) {
+    real = clamp(cast(reshape(positions, {-1, x.size(-2)}), DType::f32) + 1, 0, 1);
+    sent = cast((cast(chosen, DType::f32) + 1) * reshape(real, {-1, 1}) - 1, DType::i32);
+  }
 
   if (current_pass().training) {
-    if (options_.balance_loss_coef != 0) add_auxiliary_loss(balance_loss(scores, chosen, x.size(-2)));
+    if (options_.balance_loss_coef != 0) add_auxiliary_loss(balance_loss(scores, sent, real, x.size(-2)));
     if (options_.z_loss_coef != 0) {
       const Tensor log_sums = logsumexp(logits, 1);
-      add_auxiliary_loss(mean(log_sums * log_sums) * options_.z_loss_coef);
+      const Tensor squares = log_sums * log_sums;
+      add_auxiliary_loss(mean(real ? reshape(squares, real.shape()) * (real * inverse_fill(real)) : squares) *
+                         options_.z_loss_coef);
     }
   }
 
   Tensor weights = gather(scores, 1, chosen);
   if (options_.normalize) weights = normalized(weights);
-  return {chosen, options_.scale == 1 ? weights : weights * options_.scale};
+  return {sent, options_.scale == 1 ? weights : weights * options_.scale};
 }
 
 Tensor Router::choose(const Tensor& scores) const {
@@ -61,11 +78,13 @@ Tensor Router::choose(const Tensor& scores) const {
 }
 
 /// Taken for each sequence and then averaged, so that how a step is cut into microbatches and ranks cannot change it.
-Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, int64_t seq) const {
+Tensor Router::balance_loss(const Tensor& scores, const Tensor& chosen, const Tensor& real, int64_t seq) const {
   const int64_t sequences = scores.size(0) / seq;
   const Tensor shares = options_.scoring == Scoring::softmax ? scores : normalized(scores);
   const Tensor counts = cast(count_ids(reshape(chosen, {sequences, -1}), experts()), DType::f32);
-  const Tensor total = sum(counts * sum(reshape(shares, {sequences, seq, experts()}), 1));
+  Tensor by_sequence = reshape(shares, {sequences, seq, experts()});
+  if (real) by_sequence = by_sequence * unsqueeze(real * pow(inverse_fill(real), 2), 2);
+  const Tensor total = sum(counts * sum(by_sequence, 1));
   return total *
          (options_.balance_loss_coef * static_cast<double>(experts()) / static_cast<double>(sequences * seq * seq));
 }

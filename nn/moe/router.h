@@ -29,16 +29,19 @@ struct RouterOptions {
 
 /// What Experts takes. Hooks see these two as outputs 0 and 1.
 struct Routing {
-  Tensor chosen;   ///< i32 [tokens, k]
+  Tensor chosen;   ///< i32 [tokens, k]; -1 for padding
   Tensor weights;  ///< f32 [tokens, k]
 
   auto tensors() { return std::tie(chosen, weights); }
 };
 
-/// Chooses experts for each token of x[..., seq, width], in f32 whatever the model's dtype.
-class Router final : public ModuleOf<Routing(const Tensor& x)> {
+/// Chooses experts for each token of x[..., seq, width], in f32 whatever the model's dtype. `positions`, optional,
+/// is as in Batch: padding goes to no expert, and so counts in no loss and no load.
+class Router final : public ModuleOf<Routing(const Tensor& x, const Tensor& positions)> {
  public:
   Router(int64_t experts, int64_t width, const RouterOptions& options = {});
+
+  Routing operator()(const Tensor& x, const Tensor& positions = {}) { return ModuleOf::operator()(x, positions); }
 
   int64_t experts() const { return weight_.shape()[0]; }
   const RouterOptions& options() const { return options_; }
@@ -47,9 +50,9 @@ class Router final : public ModuleOf<Routing(const Tensor& x)> {
   const Parameter& bias() const { return bias_; }
 
  private:
-  Routing forward(const Tensor& x) override;
+  Routing forward(const Tensor& x, const Tensor& positions) override;
   Tensor choose(const Tensor& scores) const;
-  Tensor balance_loss(const Tensor& scores, const Tensor& chosen, int64_t seq) const;
+  Tensor balance_loss(const Tensor& scores, const Tensor& chosen, const Tensor& real, int64_t seq) const;
 
   RouterOptions options_;
   Parameter weight_;

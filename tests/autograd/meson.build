@@ -1,6 +1,7 @@
 autograd_tests = executable(
   'autograd_tests',
   files(
+    'documents_test.cpp',
     'experts_test.cpp',
     'fused_test.cpp',
     'op_case.cpp',

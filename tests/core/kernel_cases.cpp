@@ -120,8 +120,8 @@ Tensors attention(Rig& rig, int64_t seq, int64_t heads, int64_t key_heads, int64
   const auto [dq, dk, dv] = parts(rig.output(packed));
   const Tensor y = rig.output(q.shape());
   const Tensor stats = rig.output({2, heads, seq}, f32);
-  kernels::attention(spec, {}, q, k, v, y, stats);
-  kernels::attention_backward(spec, {}, q, k, v, y, stats, rig.input(q.shape()), dq, dk, dv);
+  kernels::attention(spec, {}, {}, q, k, v, y, stats);
+  kernels::attention_backward(spec, {}, {}, q, k, v, y, stats, rig.input(q.shape()), dq, dk, dv);
   return {y, stats, dq, dk, dv};
 }
 

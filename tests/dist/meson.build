@@ -5,6 +5,7 @@ dist_tests = executable(
   'dist_tests',
   files(
     'communicator_test.cpp',
+    'documents_test.cpp',
     'experts_test.cpp',
     'fsdp_test.cpp',
     'layouts_test.cpp',

@@ -1,6 +1,8 @@
 nn_tests = executable(
   'nn_tests',
   files(
+    'documents_test.cpp',
+    'generate_test.cpp',
     'hf_config_test.cpp',
     'hf_weights_test.cpp',
     'hooks_test.cpp',
