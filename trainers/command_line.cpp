@@ -22,6 +22,18 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   CLI::App& eval = *app.add_subcommand("eval", "Prints the validation loss, of the newest checkpoint if there is one");
   add_config_words(eval, words);
 
+  CLI::App& generating = *app.add_subcommand("generate", "Prints a model's text, as it comes");
+  GenerateRequest asked;
+  generating.add_option("MODEL_OR_RUN_DIR", asked.folder, "A Hugging Face folder or a run's")
+      ->required()
+      ->type_name("");
+  generating.add_option("--prompt", asked.prompt, "What to go on from")->required();
+  generating.add_flag("--chat", asked.chat, "Answers the prompt as a user's message");
+  generating.add_option("--max-tokens", asked.max_tokens, "At most")->type_name("N")->capture_default_str();
+  generating.add_option("--temperature", asked.temperature, "0 is greedy")->type_name("T")->capture_default_str();
+  generating.add_option("--seed", asked.seed, "Of the draws")->type_name("S")->capture_default_str();
+  generating.add_option("--device", asked.device, "As run.device")->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+
   CLI::App& exporting = *app.add_subcommand("export", "Writes a run's checkpoint as a Hugging Face folder");
   ExportRequest exported;
   exporting.add_option("RUN_DIR", exported.run_dir, "The folder of the run")->required()->type_name("");
@@ -62,6 +74,8 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
 
   if (keys) {
     if (world.rank() == 0) fmt::print("{}", markdown ? config_reference() : config_help());
+  } else if (generating) {
+    generate(asked, world);
   } else if (exporting) {
     export_run(exported, world);
   } else if (preparing) {

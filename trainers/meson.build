@@ -16,6 +16,7 @@ trainers_lib = library(
     'out_of_memory.cpp',
     'run_folder.cpp',
     'sample.cpp',
+    'text_model.cpp',
     'trainer.cpp',
   ),
   dependencies: [

@@ -1,5 +1,5 @@
-#include <random>
-
+#include <quern/nn/generate.h>
+#include <quern/nn/lora.h>
 #include <quern/trainers/sample.h>
 
 namespace quern::trainers {
@@ -8,6 +8,7 @@ std::string write_sample(const Trainer& trainer) {
   const Config& config = trainer.config();
   const Device device = trainer.world().device();
   nn::Decoder whole(config.model.decoder);
+  if (config.model.lora) nn::apply_lora(whole, *config.model.lora);
   if (trainer.world().rank() == 0) nn::initialize(whole, {device, trainer.layout().dtype()});
   const nn::Parameters copies = whole.parameters();
   for (size_t i = 0; const nn::Parameter& parameter : trainer.model().parameters()) {
@@ -16,21 +17,17 @@ std::string write_sample(const Trainer& trainer) {
   }
   if (trainer.world().rank() > 0) return "";
 
-  constexpr double temperature = 0.7;
-  const Evaluation evaluation;
   HostBatch start;
   trainer.dataset().train.read(0, 1, start);
-  std::vector<int32_t>& window = start.inputs;
-  std::mt19937_64 random(config.run.seed);
+  constexpr int64_t ascii = 128;
+  const nn::GenerateOptions options{.max_tokens = config.run.sample_tokens,
+                                    .temperature = 0.7,
+                                    .seed = static_cast<uint64_t>(config.run.seed),
+                                    .vocab_size = ascii,
+                                    .window = config.data.seq_len};
   std::string text;
-  while (std::ssize(text) < config.run.sample_tokens) {
-    const Tensor logits = whole({Tensor::from_ints(window, {1, std::ssize(window)}, device)});
-    const Tensor last = slice(slice(logits, 1, logits.size(1) - 1, logits.size(1)), 2, 0, 128);
-    const std::vector<float> chances = softmax(cast(last, DType::f32) / temperature).values();
-    window.erase(window.begin());
-    window.push_back(std::discrete_distribution<int32_t>(chances.begin(), chances.end())(random));
-    text += window.back() >= ' ' || window.back() == '\n' ? static_cast<char>(window.back()) : ' ';
-  }
+  for (const int32_t id : nn::generate(whole, start.inputs, options))
+    text += id >= ' ' || id == '\n' ? static_cast<char>(id) : ' ';
   return text;
 }
 

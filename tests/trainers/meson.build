@@ -19,6 +19,7 @@ train_tests = executable(
   'train_tests',
   files(
     'data_commands_test.cpp',
+    'generate_test.cpp',
     'lora_test.cpp',
     'run_train.cpp',
     'train_test.cpp',

@@ -23,6 +23,18 @@ struct ExportRequest {
 /// Writes a checkpoint as a Hugging Face folder.
 void export_run(const ExportRequest& request, const dist::World& world);
 
+struct GenerateRequest {
+  std::string folder;  ///< a Hugging Face model's, or a run's
+  std::string prompt;
+  bool chat = false;
+  int64_t max_tokens = 200;
+  double temperature = 0;
+  uint64_t seed = 0;
+  std::string device = "auto";
+};
+/// Prints the model's text as it comes.
+void generate(const GenerateRequest& request, const dist::World& world);
+
 struct PrepareOptions {
   std::string tokenizer;
   std::string prefix;

@@ -1,6 +1,7 @@
 command_sources = files(
   'eval.cpp',
   'export.cpp',
+  'generate.cpp',
   'inspect.cpp',
   'prepare.cpp',
   'report.cpp',
