@@ -28,9 +28,6 @@ void expect(bool holds, fmt::format_string<Args...> message, Args&&... args) {
   if (!holds) throw DamagedCheckpoint(fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// In every version of the format, the first line is this one for all that follows it.
-std::string seal_of(std::string_view rest) { return fmt::format("{{\"checksum\": \"{}\",\n", checksum(rest)); }
-
 void check_file_name(const std::string& name) {
   expect(is_file_name(name), "\"{:.80}\" is not the name of a file beside it", name);
 }
@@ -110,6 +107,8 @@ std::string checksum(std::span<const std::byte> bytes) {
 }
 
 std::string checksum(std::string_view text) { return checksum(std::as_bytes(std::span(text))); }
+
+std::string seal_of(std::string_view rest) { return fmt::format("{{\"checksum\": \"{}\",\n", checksum(rest)); }
 
 Index parse_index(std::string_view text) {
   expect(text.size() <= max_index_bytes, "it has {} bytes, and an index has at most {}", text.size(), max_index_bytes);

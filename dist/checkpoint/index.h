@@ -42,6 +42,9 @@ bool is_file_name(std::string_view name);
 std::string checksum(std::span<const std::byte> bytes);
 std::string checksum(std::string_view text);
 
+/// The first line of an index, in every version of the format: the checksum of all that follows it.
+std::string seal_of(std::string_view rest);
+
 /// Both throw DamagedCheckpoint, and a plain InputError for a later version of the format.
 Index parse_index(std::string_view text);
 Index read_index(const std::filesystem::path& folder);

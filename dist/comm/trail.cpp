@@ -53,8 +53,8 @@ int32_t Trail::number_of(const std::string& collective) {
 std::function<void()> Trail::marked(const char* collective, std::function<void()> work) {
   if (registry().watchers == 0) return work;
   const std::string_view path = current_pass().frames.back().path;
-  const std::string module = path.empty() ? "the root module" : fmt::format("module {}", path);
-  const int32_t number = number_of(fmt::format("{} {}, in {}", collective, group_, module));
+  const std::string module = path.empty() ? "at the root" : fmt::format("in module {}", path);
+  const int32_t number = number_of(fmt::format("{} {}, {}", collective, group_, module));
   runtime::Backend& backend = runtime::Runtime::of(device_).backend();
   return [before = backend.store(number, mark()), work = std::move(work), after = backend.store(-number, mark())] {
     before();

@@ -4,6 +4,7 @@ test('schedules', schedule_tests, suite: 'dist', timeout: 600)
 dist_tests = executable(
   'dist_tests',
   files(
+    'checkpoint_test.cpp',
     'communicator_test.cpp',
     'documents_test.cpp',
     'experts_test.cpp',

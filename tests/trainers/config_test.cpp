@@ -37,6 +37,15 @@ TEST_F(ConfigTest, SpellingsOfANumberAreTheSame) {
   EXPECT_EQ(load({"run.dir=007"}).run.dir, "007");
 }
 
+TEST_F(ConfigTest, ATimeNeedsItsUnits) {
+  for (const std::string time : {"3h50m", "3h 50m", "230m", "2.5h80m", "13799s1000ms"}) {
+    EXPECT_EQ(load({"training.time_limit=" + time}).training.time_limit, Seconds(13800)) << time;
+  }
+  for (const std::string time : {"90", "0s", "-1h", "1h-5m", "h", "3:50", "5min", "nans", "1e99d", "[1s]"}) {
+    EXPECT_THAT(loading({"debug.timeout=" + time}), refused_with("debug.timeout is " + time, "3h50m"));
+  }
+}
+
 TEST_F(ConfigTest, BadValuesAreRefusedWithWhatWouldBeRight) {
   for (const std::string lr : {"1e-4x", ".nan", "nan", ".inf", "-1e-4", "1e39", "0,001", "true", "[1]"}) {
     EXPECT_THAT(loading({"optimizer.lr=" + lr}), refused_with("override", "optimizer.lr is " + lr, "at least 0"));

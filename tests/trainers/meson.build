@@ -21,6 +21,8 @@ train_tests = executable(
     'data_commands_test.cpp',
     'generate_test.cpp',
     'lora_test.cpp',
+    'faults_test.cpp',
+    'resume_test.cpp',
     'run_train.cpp',
     'train_test.cpp',
     'watching_test.cpp',

@@ -67,6 +67,16 @@ TEST_F(MetricsTest, EachStepIsWrittenOnce) {
   EXPECT_EQ(std::ranges::count(read("metrics.jsonl"), '\n'), 2);
 }
 
+TEST_F(MetricsTest, AResumeDropsLaterAndHalfWrittenRecords) {
+  const auto line = [](int64_t step) { return format_record({.step = step}) + "\n"; };
+  for (const std::string& tail : {line(30), line(30).substr(0, 11), line(30) + line(40)}) {
+    write("metrics.jsonl", line(10) + line(20) + tail);
+    MetricsFile("metrics.jsonl", 25).write({.step = 30});
+    EXPECT_EQ(read("metrics.jsonl"), line(10) + line(20) + line(30));
+  }
+  EXPECT_EQ(format_record(parse_record(format_record(example))), format_record(example));
+}
+
 TEST_F(MetricsTest, WriteErrorsAreReported) {
   EXPECT_THAT([] { MetricsFile("absent/metrics.jsonl"); }, ThrowsMessage<Error>(HasSubstr("absent/metrics.jsonl")));
   EXPECT_THAT([] { MetricsFile("/dev/full").write(example); }, ThrowsMessage<Error>(HasSubstr("No space")));
