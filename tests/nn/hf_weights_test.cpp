@@ -7,8 +7,8 @@
 #include <quern/core/raw.h>
 #include <quern/nn/hf/weights.h>
 
-#include "compare.h"
 #include "fixtures.h"
+#include "numerics.h"
 #include "scratch.h"
 
 namespace quern::nn::hf {
@@ -131,6 +131,19 @@ TEST_F(HfWeights, EachProcessGetsItsOwnElements) {
     }
   }
   for (const auto& [name, tensor] : weights_of("qwen2")) EXPECT_EQ(joined.at(name), tensor.values()) << name;
+}
+
+TEST_F(HfWeights, AShardOfALargeTensorLoadsWholeAlsoIntoItsComputeCopy) {
+  const Shape shape{2201, 1000};
+  const Tensor weight = testing::random_values(shape, 1);
+  save({{"weight", weight}});
+  ModuleBase model;
+  const Parameter parameter = model.add_parameter("weight", shape, Init::constant(0));
+  const FlatParameters flat({parameter}, {.dtype = DType::bf16}, {.index = 1, .count = 2}, std::make_shared<Store>());
+  load_weights(model, folder.path());
+  const Tensor expected = raw::slice(raw::reshape(weight, {-1}), 0, parameter.shard().begin, shape.numel());
+  EXPECT_TRUE(identical(parameter.shard().master, expected));
+  EXPECT_TRUE(identical(raw::cast(parameter.shard().compute, DType::f32), expected));
 }
 
 TEST_F(HfWeights, OlderFilesLoad) {
