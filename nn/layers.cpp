@@ -73,7 +73,7 @@ Embedding::Embedding(int64_t count, int64_t width, const Init& init)
 }
 
 Tensor Embedding::forward(const Tensor& ids) {
-  const Tensor rows = take_rows(weight_, ids);
+  Tensor rows = take_rows(weight_, ids);
   if (padding_ < 0 || !will_record({rows})) return rows;
   const Tensor is_not_padding = unsqueeze(cast(ids, DType::f32) - static_cast<double>(padding_), -1);
   return where(is_not_padding, rows, detach(rows));

@@ -17,19 +17,19 @@ struct Lora {
     Type lora;
     for (const Value& item : value.items) {
       const std::string path = "model.lora." + item.name;
-      const auto take = [&](auto& field, const auto& type) {
+      const auto take = [&](const auto& type) {
         const auto parsed = type.read(item);
         if (!parsed) reject("{}: {} is {}, but must be {}", item.origin, path, item, type.expects());
-        field = *parsed;
+        return *parsed;
       };
       if (item.name == "r") {
-        take(lora.r, Count{1, 4096});
+        lora.r = take(Count{1, 4096});
       } else if (item.name == "alpha") {
-        take(lora.alpha, Real{.positive = true});
+        lora.alpha = take(Real{.positive = true});
       } else if (item.name == "dropout") {
-        take(lora.dropout, Real{.below_one = true});
+        lora.dropout = take(Real{.below_one = true});
       } else if (item.name == "target_modules") {
-        take(lora.target_modules, List<Text>{{"a name"}});
+        lora.target_modules = take(List<Text>{{"a name"}});
       } else {
         reject_unknown_key(
             item.origin, path,
