@@ -85,14 +85,7 @@ std::string content_hash(const DataFile& file, const fs::path& folder) {
 
 class Entry {
  public:
-  Entry(std::span<const DataFile> files, const Config& config) : files_(files), config_(config) {
-    const fs::path folder = cache_folder(config);
-    std::string key = fmt::format("{} ", cache_version);
-    for (const DataFile& file : files) key += content_hash(file, folder);
-    key += blaming(files[0].path.native(),
-                   [&] { return Encoder(files[0].kind, config.data, config.model.decoder.vocab_size).settings(); });
-    prefix_ = folder / hash(key);
-  }
+  Entry(std::span<const DataFile> files, const Config& config) : files_(files), config_(config), prefix_(locate()) {}
 
   void make(bool waits) {
     if (open()) return;
@@ -103,6 +96,11 @@ class Entry {
                    files_.back().path.string(), prefix_.parent_path().string());
       }
       tokenize(files_, config_.data, config_.model.decoder.vocab_size, prefix_);
+      if (locate() != prefix_) {
+        fs::remove(prefix_.string() + ".idx");
+        reject("{}{} changed while it was tokenized; start again once nothing writes to it", files_[0].path.string(),
+               files_.size() > 1 ? ", or a file after it," : "");
+      }
       tokens_ = TokenFile::megatron(prefix_.string() + ".bin");
     });
   }
@@ -110,6 +108,15 @@ class Entry {
   CachedGroup group() const { return {{files_.begin(), files_.end()}, tokens_.value()}; }
 
  private:
+  fs::path locate() const {
+    const fs::path folder = cache_folder(config_);
+    std::string key = fmt::format("{} ", cache_version);
+    for (const DataFile& file : files_) key += content_hash(file, folder);
+    key += blaming(files_[0].path.native(),
+                   [&] { return Encoder(files_[0].kind, config_.data, config_.model.decoder.vocab_size).settings(); });
+    return folder / hash(key);
+  }
+
   bool open() {
     try {
       if (!tokens_) tokens_ = TokenFile::megatron(prefix_.string() + ".bin");

@@ -59,6 +59,11 @@ std::vector<Message> take_messages(json& list) {
     if (!message.is_object()) reject("{} is {}, but must be an object with role and content", name, shown(message));
     refuse_tools(message, "tool_calls");
     messages.push_back({take_text(message["role"], name + ".role"), take_text(message["content"], name + ".content")});
+    // A template would write "Assistant" as it stands, and that turn would silently go unscored.
+    const std::string& role = messages.back().role;
+    if (role.empty() || role.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") != std::string::npos) {
+      reject("{}.role is {}, but must be a lower-case word such as system, user or assistant", name, shown(role));
+    }
   }
   if (std::ranges::count(messages, "assistant", &Message::role) == 0) {
     reject("no message has the role assistant, so nothing would be scored");
@@ -71,6 +76,8 @@ json parse_object(std::string_view line) {
   try {
     object = json::parse(line);
   } catch (const json::exception& error) {
+    if (line.find("}\r{") != std::string_view::npos) reject("the lines end with CR alone; save them with LF or CRLF");
+    if (line.starts_with('[')) reject("a list starts here; make it one record a line with `jq -c '.[]'`");
     const std::string_view reason = error.what();
     const size_t column = reason.find("column");
     reject("the line is not valid JSON in UTF-8 ({:.200}); each line must hold one whole record",
