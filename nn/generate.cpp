@@ -16,6 +16,7 @@ int32_t choose(const std::vector<float>& logits, const GenerateOptions& options,
   if (options.temperature == 0) return static_cast<int32_t>(best - logits.begin());
 
   std::vector<double> sums;
+  sums.reserve(logits.size());
   for (double sum = 0; const float logit : logits)
     sums.push_back(sum += std::exp((logit - *best) / options.temperature));
   const double draw = philox(options.seed, index)[0] * 0x1p-32 * sums.back();

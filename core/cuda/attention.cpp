@@ -64,7 +64,7 @@ void check_dnn(cudnnStatus_t status) {
 
 /// Never destroyed, like the graphs, because CUDA may shut down before static objects do.
 cudnnHandle_t handle() {
-  static const auto instance = [] {
+  static auto* const instance = [] {
     cudnnHandle_t made = nullptr;
     check_dnn(cudnnCreate(&made));
     return made;

@@ -16,7 +16,7 @@ struct Place {
 
 template <class Byte>
 struct Heads {
-  typename View<Byte>::template Pointer<BFloat16> data;
+  View<Byte>::template Pointer<BFloat16> data;
   int64_t token_stride;
   int64_t head_stride;
   int dim;
@@ -62,7 +62,7 @@ struct Job {
   template <class Visit>
   QUERN_DEVICE void for_each(int count, Visit visit) const {
     if (*merged == 0) return;
-    const int64_t warps_per_token = ceil_div(count * lanes, warp_size);
+    const int64_t warps_per_token = ceil_div(int64_t{count} * lanes, warp_size);
     const int64_t warps = int64_t{gridDim.x} * block_size / warp_size;
     for (int64_t i = thread_index() / warp_size; i < documents.tokens * warps_per_token; i += warps) {
       const auto token = static_cast<int>(i / warps_per_token);

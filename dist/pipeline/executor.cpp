@@ -40,6 +40,7 @@ void Executor::communicate(const Action& action) {
   if (action.sends.empty() && action.receives.empty()) return;
   const StreamScope scope(pipeline_.stream());
   std::vector<Message> sends;
+  sends.reserve(action.sends.size());
   std::vector<Message> receives;
   // Held until the next exchange, or the compute that follows would reuse their memory and wait for this one.
   being_sent_.clear();

@@ -35,7 +35,7 @@ Mixture::Mixture(const DecoderConfig& config)
 
 Tensor Mixture::forward(const Tensor& x, const Tensor& residual, const Context& context) {
   const auto [chosen, weights] = router_(x, context.positions);
-  const Tensor rest = shared_ != nullptr ? (*shared_)(x, residual) : residual;
+  const Tensor rest = shared_ != nullptr ? (*shared_)(x, residual, context) : residual;
   const Tensor routed = reshape(experts_(reshape(x, {-1, x.size(-1)}), chosen, weights), x.shape());
   return rest ? routed + rest : routed;
 }

@@ -16,11 +16,6 @@ struct Context {
 };
 
 /// One half of a block. Its result has the residual added to it, if one is given.
-class Sublayer : public ModuleOf<Tensor(const Tensor& x, const Tensor& residual, const Context& context)> {
- public:
-  Tensor operator()(const Tensor& x, const Tensor& residual = {}, const Context& context = {}) {
-    return ModuleOf::operator()(x, residual, context);
-  }
-};
+using Sublayer = ModuleOf<Tensor(const Tensor& x, const Tensor& residual, const Context& context)>;
 
 }  // namespace quern::nn

@@ -41,7 +41,8 @@ class Router final : public ModuleOf<Routing(const Tensor& x, const Tensor& posi
  public:
   Router(int64_t experts, int64_t width, const RouterOptions& options = {});
 
-  Routing operator()(const Tensor& x, const Tensor& positions = {}) { return ModuleOf::operator()(x, positions); }
+  using ModuleOf::operator();
+  Routing operator()(const Tensor& x) { return (*this)(x, {}); }
 
   int64_t experts() const { return weight_.shape()[0]; }
   const RouterOptions& options() const { return options_; }

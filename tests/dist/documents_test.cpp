@@ -42,6 +42,20 @@ TEST(PackedDocuments, ChangingAnUnscoredFirstOneChangesNothingOnAnyStageOrUnderA
   }
 }
 
+// On a GPU these are cuDNN's two ways. Its backward need not repeat, so the weights stay as they are.
+TEST(PackedDocuments, GiveTheSameLossesInBf16WhateverTheFirstOneHolds) {
+  const MakeModel model = decoder("llama", R"("head_dim": 16)");
+  Recipe recipe = staged(dist::GraphMode::step, false);
+  recipe.shard.dtype = DType::bf16;
+  recipe.sgd.lr = 0;
+  for (const bool deterministic : {true, false}) {
+    const Override mode(settings().deterministic, deterministic);
+    const Outcome one = train(job(), model, packed(100), recipe);
+    const Outcome other = train(job(), model, packed(200), recipe);
+    for (size_t i = 0; i < one.reports.size(); ++i) EXPECT_EQ(one.reports[i].loss, other.reports[i].loss) << i;
+  }
+}
+
 TEST(PackedDocuments, AreNotKeptApartWithoutPositions) {
   const auto loss = [](uint64_t first_seed, bool masked) {
     nn::Batch batch = packed(first_seed)(1);
