@@ -98,8 +98,8 @@ TEST_F(DataTest, ValidationKeepsToTheWeightsAndRepeatsNothing) {
   const Dataset data =
       open({"data.train=[{path: a.bin, weight: 2}, {path: b.bin, weight: 3}]", "data.validation_fraction=0.1"});
   ASSERT_EQ(data.validation.value().size(), 5);
-  std::vector<int32_t> starts;
-  for (int64_t sample = 0; sample < 6; ++sample) starts.push_back(batch(*data.validation, sample, 1).targets[0]);
+  std::vector<int32_t> starts(6);
+  for (int64_t sample = 0; sample < 6; ++sample) starts[sample] = batch(*data.validation, sample, 1).targets[0];
   EXPECT_THAT(starts, ::testing::UnorderedElementsAre(82, 86, 1811, 1815, 1819, unscored));
 }
 

@@ -50,9 +50,10 @@ void Samples::read(int64_t sample, const Row& row) const {
     const int64_t taken = share_of(sample, weight, total);
     if (share_of(sample + 1, weight, total) > taken) {
       const int64_t index = taken % source->size();
-      if (order_ != Order::shuffled) return source->read(index, std::nullopt, row);
-      const uint64_t epoch_key = derive_key(key, taken / source->size());
-      return source->read(permute(index, source->size(), derive_key(epoch_key, 1)), epoch_key, row);
+      std::optional<uint64_t> epoch_key;
+      if (order_ == Order::shuffled) epoch_key = derive_key(key, taken / source->size());
+      source->read(epoch_key ? permute(index, source->size(), derive_key(*epoch_key, 1)) : index, epoch_key, row);
+      return;
     }
     sample -= taken;
     total -= weight;
