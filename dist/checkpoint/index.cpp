@@ -118,7 +118,7 @@ Index parse_index(std::string_view text) {
   // The parser's own callback could count this, but takes quadratic time.
   for (bool quoted = false, escaped = false; const char c : text) {
     if (std::exchange(escaped, c == '\\' && !escaped)) continue;
-    quoted ^= c == '"';
+    if (c == '"') quoted = !quoted;
     if (!quoted) depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
     expect(depth <= max_depth, "it is nested too deeply");
   }

@@ -43,8 +43,7 @@ class MpiTransport final : public Transport {
   }
 
   ~MpiTransport() override {
-    while (!communicators_.empty()) communicators_.pop_back();
-    channels_.clear();
+    disconnect();
     MPI_Finalize();
   }
 

@@ -26,15 +26,19 @@ class Transport {
   Device device = Device::cpu;
 
  protected:
-  /// In the order of making, which is the same on all their members.
-  std::vector<std::unique_ptr<Communicator>> communicators_;
-  std::map<std::string, std::unique_ptr<Channel>> channels_;
+  void disconnect() {
+    while (!communicators_.empty()) communicators_.pop_back();
+    channels_.clear();
+  }
 
  private:
   virtual std::unique_ptr<Channel> open(std::string_view name) = 0;
   /// `position` is this rank's among two or more members.
   virtual std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) = 0;
 
+  /// In the order of making, which is the same on all their members.
+  std::vector<std::unique_ptr<Communicator>> communicators_;
+  std::map<std::string, std::unique_ptr<Channel>> channels_;
   std::map<std::pair<std::vector<int>, int>, Communicator*> groups_;
 };
 

@@ -54,7 +54,7 @@ void flip_byte(const fs::path& path, int64_t from_end) {
 
 class Checkpoints : public ::testing::Test {
  protected:
-  ~Checkpoints() override { job().share(""); }
+  void TearDown() override { job().share(""); }
 
   Checkpointer saver_of(const Training& training, const dist::CheckpointerOptions& options = {}) const {
     return {root, *training.model, *training.optimizer, training.layout->mesh().world(), options};
