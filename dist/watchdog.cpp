@@ -17,6 +17,7 @@ using Seconds = std::chrono::duration<double>;
 using Clock = std::chrono::steady_clock;
 
 constexpr Seconds tick{0.05};
+constexpr Seconds backup_delay{4};
 
 /// This rank's collectives, as seen at every tick.
 class Observer {
@@ -25,9 +26,9 @@ class Observer {
     const std::vector<Trail::Position> now = Trail::positions();
     const std::pair counts{Trail::issued(), Graph::epoch()};
     // Time in which this process was suspended too, as a whole job can be, does not count.
-    const Seconds passed = Clock::now() - looked_;
+    away_ = Clock::now() - looked_;
     looked_ = Clock::now();
-    still_ = now == positions_ && counts == counts_ ? still_ + std::min(passed, 10 * tick) : Seconds();
+    still_ = now == positions_ && counts == counts_ ? still_ + std::min(away_, 10 * tick) : Seconds();
     positions_.resize(now.size());
     for (size_t i = 0; i < now.size(); ++i) {
       if (now[i] != positions_[i] && !now[i].on_host && !now[i].collective.empty()) latest_ = now[i].collective;
@@ -37,6 +38,8 @@ class Observer {
   }
 
   Seconds stuck_for() const { return std::ranges::any_of(positions_, &Trail::Position::waiting) ? still_ : Seconds(); }
+
+  Seconds away() const { return away_; }
 
   std::string describe() const {
     std::vector<std::string> waits;
@@ -57,6 +60,7 @@ class Observer {
   std::string latest_;
   Clock::time_point looked_ = Clock::now();
   Seconds still_{};
+  Seconds away_{};
 };
 
 /// The first and the last rank pass an alarm on to all others and hear from them, so that either may be the dead one.
@@ -66,13 +70,11 @@ class Observer {
   for (int rank = 0; rank <= last; ++rank) {
     if (rank != world.rank() && (is_hub(rank) || is_hub(world.rank()))) channel.nudge(rank);
   }
-  const auto listen = [&] {
-    for (const auto end = Clock::now() + grace; Clock::now() < end; std::this_thread::sleep_for(tick / 10)) {
-      while (const auto rank = channel.nudged_by()) heard.insert(*rank);
-    }
-  };
-  listen();
-  if (world.rank() != 0 && (world.rank() != last || heard.contains(0))) listen();
+  for (const auto end = Clock::now() + grace; Clock::now() < end; std::this_thread::sleep_for(tick / 10)) {
+    while (const auto rank = channel.nudged_by()) heard.insert(*rank);
+  }
+  // One rank gives the verdict, and the others end the job only if it does not.
+  if (world.rank() != 0 && (world.rank() != last || heard.contains(0))) std::this_thread::sleep_for(backup_delay);
 
   std::vector<int> silent;
   for (int rank = 0; is_hub(world.rank()) && rank <= last; ++rank) {
@@ -85,6 +87,8 @@ class Observer {
 
 void watch(const std::stop_token& stop, const World& world, Channel& channel, const WatchdogOptions& options) {
   const Seconds grace = std::min(options.timeout / 6, Seconds(3));
+  // The rest of the timeout is for hearing from the others, and for the launcher to end them.
+  const Seconds patience = options.timeout - grace - std::min(options.timeout / 4, Seconds(10));
   std::mutex mutex;
   std::condition_variable_any never;
   std::unique_lock lock(mutex);
@@ -92,7 +96,13 @@ void watch(const std::stop_token& stop, const World& world, Channel& channel, co
   for (bool spoken = false; !never.wait_for(lock, stop, tick, [&] { return stop.stop_requested(); });) {
     observer.look();
     const std::optional<int> alarmed_by = channel.nudged_by();
-    const bool hangs = alarmed_by || observer.stuck_for() > options.timeout - 2 * grace;
+    // A launcher wakes a suspended rank in order to end it.
+    if (alarmed_by && observer.away() > patience) {
+      fmt::print(stderr, "rank {} was suspended for {:.1f} s\n", world.rank(), observer.away().count());
+      std::this_thread::sleep_for(backup_delay);
+      world.abort(1);
+    }
+    const bool hangs = alarmed_by || observer.stuck_for() > patience;
     const bool last_chance = !spoken && observer.stuck_for() > 5 * tick && options.told_to_end && options.told_to_end();
     if (hangs || last_chance) fmt::print(stderr, "rank {} {}\n", world.rank(), observer.describe());
     spoken |= last_chance;

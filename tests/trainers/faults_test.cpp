@@ -136,7 +136,7 @@ class LostRank : public Faults, public ::testing::WithParamInterface<std::tuple<
 
 TEST_P(LostRank, EndsTheJobAndTheOthersSayWhereTheyWere) {
   const auto [signal, lost, graph] = GetParam();
-  const char* timeout = default_device() == Device::cpu ? "4s" : "30s";
+  const char* timeout = default_device() == Device::cpu ? "5s" : "30s";
   Running job(folder, job_of(3, fmt::format("{} debug.timeout={} training.cuda_graph={}", endless, timeout, graph)));
   ASSERT_TRUE(job.prints("step 5/")) << job.output();
   signal_rank(job, lost, signal);

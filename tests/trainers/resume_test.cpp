@@ -51,7 +51,7 @@ TEST_F(Resume, TwentyStepsEqualSevenSixAndSeven) {
 }
 
 TEST_F(Resume, ARunKilledAtRandomMomentsEndsWithTheSameBits) {
-  const int kills = settings().stress ? 100 : 10;
+  const int kills = default_device() == Device::cpu ? 100 : 10;
   const std::string words =
       dropout + fmt::format("training.steps={} eval.interval=7 checkpoint.keep_last=1 ", 4 * kills);
   std::minstd_rand random(1);
