@@ -26,9 +26,10 @@ class Observer {
     const std::vector<Trail::Position> now = Trail::positions();
     const std::pair counts{Trail::issued(), Graph::epoch()};
     // Time in which this process was suspended too, as a whole job can be, does not count.
-    away_ = Clock::now() - looked_;
+    const Seconds passed = Clock::now() - looked_;
     looked_ = Clock::now();
-    still_ = now == positions_ && counts == counts_ ? still_ + std::min(away_, 10 * tick) : Seconds();
+    if (passed > 10 * tick) suspension_ = {passed, looked_};
+    still_ = now == positions_ && counts == counts_ ? still_ + std::min(passed, 10 * tick) : Seconds();
     positions_.resize(now.size());
     for (size_t i = 0; i < now.size(); ++i) {
       if (now[i] != positions_[i] && !now[i].on_host && !now[i].collective.empty()) latest_ = now[i].collective;
@@ -39,7 +40,8 @@ class Observer {
 
   Seconds stuck_for() const { return std::ranges::any_of(positions_, &Trail::Position::waiting) ? still_ : Seconds(); }
 
-  Seconds away() const { return away_; }
+  /// The length of a suspension that has only just ended.
+  Seconds away() const { return looked_ - suspension_.second < 20 * tick ? suspension_.first : Seconds(); }
 
   std::string describe() const {
     std::vector<std::string> waits;
@@ -60,7 +62,7 @@ class Observer {
   std::string latest_;
   Clock::time_point looked_ = Clock::now();
   Seconds still_{};
-  Seconds away_{};
+  std::pair<Seconds, Clock::time_point> suspension_;  ///< the latest one's length and end
 };
 
 /// The first and the last rank pass an alarm on to all others and hear from them, so that either may be the dead one.
