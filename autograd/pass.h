@@ -32,11 +32,20 @@ struct Frame {
   std::map<uint64_t, uint64_t> calls;  ///< how often each child has been entered
 };
 
+struct Fp8Weights;
+
+/// How the ops of a pass trade precision and time for speed and memory.
+struct Economy {
+  const Fp8Weights* fp8 = nullptr;  ///< see nn::Fp8
+  bool recompute_hidden = false;    ///< a feed-forward layer repeats its first product in backward
+};
+
 /// All that a forward or backward pass knows besides its tensors. Two passes can take turns on one thread.
 struct Pass {
   bool training = true;
   bool recomputing = false;
   bool records = true;  ///< whether ops go on the tape
+  Economy economy;
   Microbatch microbatch;
   Tensor step;            ///< a counter on the device that varies random draws from one replay to the next
   Tensor auxiliary_loss;  ///< the sum of those added so far, each times its microbatch's share

@@ -42,6 +42,7 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
 
   Region region{.pass = {.training = pass.training,
                          .recomputing = true,
+                         .economy = pass.economy,
                          .microbatch = pass.microbatch,
                          .step = pass.step,
                          .frames = {pass.frames.back()},

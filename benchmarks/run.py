@@ -67,7 +67,7 @@ def measure(args: argparse.Namespace, name: str, overrides: list[str], folder: P
         subprocess.run([args.build / "benchmarks/modelled_link", *args.link.split(), *words], check=True)
         return
     warm_up = WARM_UP_STEPS + (2 if args.profile else 0)
-    start = time_train([f"{args.build}/train", *words, *(["logging.trace_steps=2"] if args.profile else [])], warm_up)
+    start = time_train([f"{args.build}/train", *words, *(["logging.trace_steps=3"] if args.profile else [])], warm_up)
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().split("\n")[warm_up:-1]]
 
     def mean(key: str) -> float:
@@ -78,7 +78,7 @@ def measure(args: argparse.Namespace, name: str, overrides: list[str], folder: P
         f"{steps[-1]['mem/peak_gib']:5.1f} GiB   first step ended at {start:4.1f} s   loss {steps[-1]['train/loss']:.3f}"
     )
     if args.profile:
-        print_profile(folder / "run/trace-step2-rank0.json", args.profile > 1)
+        print_profile(folder / "run/trace-step3-rank0.json", args.profile > 1)
 
 
 def main() -> int:

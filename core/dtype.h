@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <string_view>
@@ -8,14 +9,15 @@
 
 namespace quern {
 
-enum class DType : uint8_t { f32, bf16, i32 };
+/// The two FP8 types exist only between the kernels of a matrix product. No op takes or gives them.
+enum class DType : uint8_t { f32, bf16, i32, e4m3, e5m2 };
 
-constexpr int64_t size_of(DType dtype) { return dtype == DType::bf16 ? 2 : 4; }
-constexpr bool is_floating(DType dtype) { return dtype != DType::i32; }
+constexpr bool is_floating(DType dtype) { return dtype == DType::f32 || dtype == DType::bf16; }
+constexpr bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
+constexpr int64_t size_of(DType dtype) { return is_fp8(dtype) ? 1 : dtype == DType::bf16 ? 2 : 4; }
 
 constexpr std::string_view to_string(DType dtype) {
-  if (dtype == DType::f32) return "f32";
-  return dtype == DType::bf16 ? "bf16" : "i32";
+  return std::array{"f32", "bf16", "i32", "e4m3", "e5m2"}[static_cast<size_t>(dtype)];
 }
 
 /// A bfloat16 as the host sees it: the upper half of a float, rounded to nearest even.

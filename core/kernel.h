@@ -8,12 +8,20 @@
 
 namespace quern {
 
+/// What the caller passes for a kernel's parameter. A bundle of views, such as Operand, has a `map`.
+template <class Param>
+struct ArgumentFor : std::type_identity<Param> {};
+template <class Byte>
+struct ArgumentFor<View<Byte>> : std::type_identity<Tensor> {};
+template <template <class> class Bundle, class Byte>
+struct ArgumentFor<Bundle<View<Byte>>> : std::type_identity<Bundle<Tensor>> {};
+
 /// One function for each backend, called as one. The caller passes tensors where the functions take In and Out,
 /// and each is declared to the door accordingly. An absent tensor arrives as a false view; an empty one never arrives.
 template <class... Params>
 class Kernel {
   template <class P>
-  using Argument = std::conditional_t<std::is_same_v<P, In> || std::is_same_v<P, Out>, Tensor, P>;
+  using Argument = ArgumentFor<P>::type;
 
  public:
   using Function = void (*)(Params...);
@@ -37,8 +45,10 @@ class Kernel {
       return launch.read(argument);
     } else if constexpr (std::is_same_v<P, Out>) {
       return launch.write(argument);
-    } else {
+    } else if constexpr (std::is_same_v<P, Argument<P>>) {
       return argument;
+    } else {
+      return argument.map([&](const Tensor& member) { return bind<typename P::Member>(launch, member); });
     }
   }
 

@@ -25,6 +25,20 @@ struct View {
     return reinterpret_cast<Pointer<T>>(bytes);
   }
   constexpr int64_t numel() const { return shape.numel(); }
+
+  // An absent view stays absent.
+
+  View slice(int dim, int64_t begin, int64_t end) const {
+    return bytes ? View{bytes + begin * strides[dim] * size_of(dtype), dtype, shape.with(dim, end - begin), strides} : *this;
+  }
+  /// A matrix as a stack of one.
+  View stacked() const {
+    return bytes && shape.rank() == 2 ? View{bytes, dtype, shape.inserted(0, 1), strides.inserted(0, 0)} : *this;
+  }
+  View transposed() const {
+    const auto swapped = [](const Shape& values) { return values.with(-1, values[-2]).with(-2, values[-1]); };
+    return bytes ? View{bytes, dtype, swapped(shape), swapped(strides)} : *this;
+  }
 };
 
 /// A kernel's signature is its declaration to the door: it reads each In, and may read and write each Out.

@@ -77,8 +77,8 @@ struct CheckpointerOptions {
   Texts files;            ///< go into every checkpoint, such as a config.json
 };
 
-/// Saves a model and its optimizer to `root`, which no other job may write. All ranks make every call but `is_busy`
-/// and `has_failed`. It keeps a host copy of the shards that this rank writes.
+/// Saves a model and its optimizer to `root`, which no other job may write. All ranks make every call but `prepare`,
+/// `is_busy` and `has_failed`. It keeps a host copy of the shards that this rank writes.
 class Checkpointer {
  public:
   /// The model and the optimizer must outlive this.
@@ -92,6 +92,9 @@ class Checkpointer {
   /// Loads the newest checkpoint that is not damaged, if there is any. Newer ones are renamed to step-N.damaged.
   Search resume(bool fresh_moments = false);
 
+  /// Starts taking the host memory for saves, so that the first need not wait for that. Pinning it takes seconds, in
+  /// which it holds up other launches, so call it once steps are replayed as graphs.
+  void prepare();
   /// Saves the step that the optimizer has reached. It waits for the save before and queues a copy to the host, which
   /// only the next update waits for; the files are written in the background. Saving a step again, or the one that
   /// was resumed, only renews its score and notes. Rank 0's are the ones that count.
@@ -114,6 +117,7 @@ class Checkpointer {
   std::shared_ptr<const CheckpointerOptions> options_;
   std::shared_ptr<checkpoint::Snapshot> snapshot_;
   std::optional<int64_t> saved_step_;
+  bool prepared_ = false;
   std::thread thread_;
   std::shared_future<void> outcome_;
 };

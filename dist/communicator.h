@@ -42,7 +42,7 @@ class Communicator {
   /// One group of sends, each of which waits for its receiver. Messages between two ranks match in order.
   void exchange(const std::vector<Message>& sends, const std::vector<Message>& receives, const char* name = "exchange");
   /// Cuts each tensor into one equal part per rank along dimension 0, and gives what the others sent here.
-  Tensors all_to_all(const Tensors& outgoing);
+  virtual Tensors all_to_all(const Tensors& outgoing);
 
  protected:
   const LinkModel& link() const { return link_; }

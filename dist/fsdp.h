@@ -33,8 +33,10 @@ class ShardedModel final : public nn::Store {
   ShardedModel(const World& world, const ShardOptions& options);
   ~ShardedModel() override;
 
+  bool is_whole() const override { return everyone_.size() == 1; }
   void finish_gradients() override;
   void sum_over_processes(const Tensor& x) override { everyone_.all_reduce(x); }
+  void max_over_processes(const Tensor& x) override { everyone_.all_reduce(x, Reduction::max); }
 
   const Mesh& mesh() const { return mesh_; }
   DType dtype() const { return dtype_; }

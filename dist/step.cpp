@@ -32,15 +32,20 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
       options_(options),
       layout_(layout_of(model, optimizer)),
       balancer_(model),
+      fp8_(nn::Fp8::of(model)),
       choice_(choose_graph_mode(model, options.graph)) {
   require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
 }
 
 StepResult Step::operator()(const nn::Batch& batch) {
   const nn::Batch local = checked(batch);
+  const bool calibrating = fp8_ != nullptr && fp8_->is_calibrating();
   Outputs outputs = attempt(local);
   // Only with spread experts must the host see a step end before it queues the next.
-  while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) outputs = attempt(local);
+  while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) {
+    if (calibrating) fp8_->set_calibrating(true);
+    outputs = attempt(local);
+  }
 
   const StepResult result(raw::clone(outputs.sums), outputs.max_load ? raw::clone(outputs.max_load) : Tensor(),
                           raw::clone(optimizer_.state()));
@@ -77,7 +82,9 @@ nn::Batch Step::checked(const nn::Batch& batch) const {
 
 Step::Signature Step::signature_of(const nn::Batch& batch) const {
   const ExpertParallel* experts = layout_->expert_parallel();
-  Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0, .mode = choice_.mode};
+  Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0,
+                      .mode = choice_.mode,
+                      .calibrating = fp8_ != nullptr && fp8_->is_calibrating()};
   for (const Tensor& x : {batch.inputs, batch.targets, batch.positions}) {
     if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
   }
@@ -90,7 +97,8 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
   choice_ = choose_graph_mode(model_, options_.graph);
-  if (Signature signature = signature_of(batch); signature != signature_ || choice_.mode == GraphMode::none) {
+  if (Signature signature = signature_of(batch);
+      signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none) {
     drop_graph();
     Outputs outputs = launch(batch);
     signature_ = std::move(signature);
@@ -168,6 +176,7 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
   }
   optimizer_.step(overflowed);
   if (!balancer_.empty()) outputs.max_load = balancer_.finish_step(optimizer_.applied());
+  if (fp8_ != nullptr) fp8_->finish_step(optimizer_.applied());
   return outputs;
 }
 

@@ -6,6 +6,7 @@
 #include <quern/core/graph.h>
 #include <quern/dist/fsdp.h>
 #include <quern/dist/graph_policy.h>
+#include <quern/nn/fp8.h>
 #include <quern/nn/model.h>
 #include <quern/nn/moe/balancer.h>
 #include <quern/nn/optimizer.h>
@@ -71,6 +72,7 @@ class Step {
     std::vector<bool> recomputed;
     int64_t buffer_sizes = 0;
     GraphMode mode = GraphMode::none;
+    bool calibrating = false;
 
     bool operator==(const Signature&) const = default;
   };
@@ -93,6 +95,7 @@ class Step {
   StepOptions options_;
   std::shared_ptr<ShardedModel> layout_;
   nn::Balancer balancer_;
+  nn::Fp8* fp8_;
   GraphChoice choice_;
   std::optional<StepResult> previous_;
 

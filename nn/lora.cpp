@@ -6,6 +6,7 @@
 
 #include <quern/autograd/ops/gemm.h>
 #include <quern/core/raw.h>
+#include <quern/nn/fp8.h>
 #include <quern/nn/lora.h>
 
 namespace quern::nn {
@@ -157,6 +158,7 @@ std::vector<AdaptedWeight> adapted_weights(ModuleBase& model) {
 Parameters base_parameters(ModuleBase& model) {
   std::set<std::string> added;
   for (const AdaptedWeight& adapted : adapted_weights(model)) added.insert({adapted.a.name(), adapted.b.name()});
+  added.emplace(Fp8::scales_name);
   Parameters parameters = model.parameters();
   std::erase_if(parameters, [&](const Parameter& parameter) { return added.contains(parameter.name()); });
   return parameters;

@@ -4,6 +4,7 @@ nn_lib = library(
   'quern-nn',
   files(
     'flat_parameters.cpp',
+    'fp8.cpp',
     'generate.cpp',
     'hooked_call.cpp',
     'hooks.cpp',

@@ -151,16 +151,25 @@ void initialize(ModuleBase& model, const Placement& placement) {
   place_whole(model.parameters(), placement, model.store());
 }
 
-void freeze(ModuleBase& model, std::string_view glob) {
-  bool matched = false;
+Parameters parameters_matching(ModuleBase& model, std::string_view glob) {
+  Parameters matches;
   for (const ModuleBase* module : model.modules()) {
     for (const auto& [name, parameter] : module->own_parameters()) {
-      if (!matches_glob(std::string(glob), name)) continue;
-      parameter.freeze();
-      matched = true;
+      if (matches_glob(std::string(glob), name)) matches.push_back(parameter);
     }
   }
-  if (!matched) reject("\"{}\" matches no parameter's name", glob);
+  if (matches.empty()) reject("\"{}\" matches no parameter's name", glob);
+  return matches;
+}
+
+void freeze(ModuleBase& model, std::string_view glob) {
+  std::ranges::for_each(parameters_matching(model, glob), &Parameter::freeze);
+}
+
+HookHandle recompute_selectively(ModuleBase& module) {
+  const auto enter = [](Call& call) { call.state = std::exchange(current_pass().economy.recompute_hidden, true); };
+  const auto leave = [](Call& call) { current_pass().economy.recompute_hidden = std::any_cast<bool>(call.state); };
+  return module.add_hooks({.pre_forward = enter, .post_forward = leave, .capturable = true});
 }
 
 }  // namespace quern::nn

@@ -145,7 +145,12 @@ using Module = ModuleOf<Tensor(const Tensor&)>;
 /// Gives an unsharded model its memory and first values.
 void initialize(ModuleBase& model, const Placement& placement = {});
 
-/// Freezes the parameters whose names match the glob. None is an error. Call it before the model has memory.
+/// Those with a name, or an alias, that matches the glob. None is an error.
+Parameters parameters_matching(ModuleBase& model, std::string_view glob);
+/// Freezes them. Call it before the model has memory.
 void freeze(ModuleBase& model, std::string_view glob);
+
+/// The feed-forward layers and experts inside `module` drop their largest activation, and repeat one product for it.
+HookHandle recompute_selectively(ModuleBase& module);
 
 }  // namespace quern::nn

@@ -65,7 +65,7 @@ void Parameter::assign_shard(const Tensor& part) const {
           part);
   raw::copy(raw::move_to(part, own.master.device()), own.master);
   if (own.compute) raw::copy(own.master, own.compute);
-  mark_updated();
+  mark_assigned();
 }
 
 void Parameter::settle_gradient() const {
@@ -77,5 +77,11 @@ void Parameter::clear_gradient() const {
 }
 
 void Parameter::mark_updated() const { placed().value.storage()->mark_written(); }
+
+void Parameter::mark_assigned() const {
+  mark_updated();
+  ++state().assignments;
+  if (const auto owner = state().store.lock(); owner && !is_state()) ++owner->assignments;
+}
 
 }  // namespace quern::nn

@@ -32,10 +32,16 @@ struct Shard {
 class Store {
  public:
   virtual ~Store() = default;
+  /// Whether this process holds all of every parameter.
+  virtual bool is_whole() const { return true; }
   /// Completes the gradients of all shards.
   virtual void finish_gradients() {}
   /// Sums an f32 or i32 tensor, in place, over all processes that share the model.
   virtual void sum_over_processes(const Tensor& /*x*/) {}
+  virtual void max_over_processes(const Tensor& /*x*/) {}
+
+  /// How often any of its weights has been set from outside, and not by an optimizer.
+  int64_t assignments = 0;
 };
 
 /// One handle for life. Copies are the same parameter, which is how weights are tied. It gets its memory later,
@@ -80,6 +86,9 @@ class Parameter {
   void clear_gradient() const;
   /// Tells autograd and gathered copies that the shard has changed.
   void mark_updated() const;
+  /// The same after setting it from outside, which `assignments` counts.
+  void mark_assigned() const;
+  int64_t assignments() const { return state().assignments; }
 
  private:
   friend class FlatParameters;
@@ -91,6 +100,7 @@ class Parameter {
     Init init;
     bool trainable = true;
     bool is_state = false;
+    int64_t assignments = 0;
     Tensor value;     ///< over a storage that is bound to wherever the whole values are
     Tensor gradient;  ///< likewise
     Shard shard;

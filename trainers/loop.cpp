@@ -57,6 +57,16 @@ class Loop {
     return step % config_.checkpoint.interval == 0 || step == last_ || interruptions_.must_save();
   }
 
+  /// Within a minute; and after the first minute always, since a signal may ask for one.
+  bool is_save_near() const {
+    const int64_t step = standing_.latest.step;
+    const auto until = [&](int64_t interval) { return (interval - step % interval) % interval; };
+    const int64_t steps = std::min({last_ - step, until(config_.checkpoint.interval),
+                                    trainer_.dataset().validation ? until(config_.eval.interval) : last_});
+    const std::chrono::duration<double, std::milli> wait(static_cast<double>(steps) * standing_.latest.step_ms);
+    return wait < std::chrono::minutes(1) || std::chrono::steady_clock::now() - started_ > std::chrono::minutes(1);
+  }
+
   dist::StepResult trace(int64_t step) {
     const dist::World& world = trainer_.world();
     const Timeline timeline(trainer_.model(), world.device());
@@ -73,6 +83,7 @@ class Loop {
     reporter_.count(report);
     standing_.latest = reporter_.measure(report);
     standing_.evaluation_due = is_evaluated(step);
+    if (step > first_ + 2 && is_save_near()) saves_.checkpointer().prepare();
     close_step(is_saved(step));
   }
 
@@ -104,6 +115,7 @@ class Loop {
   Standing standing_;
   Reporter reporter_;
   Interruptions interruptions_;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::optional<std::pair<int64_t, dist::StepResult>> running_;
 };
 

@@ -11,9 +11,10 @@ std::string write_sample(const Trainer& trainer) {
   if (config.model.lora) nn::apply_lora(whole, *config.model.lora);
   if (trainer.world().rank() == 0) nn::initialize(whole, {device, trainer.layout().dtype()});
   const nn::Parameters copies = whole.parameters();
-  for (size_t i = 0; const nn::Parameter& parameter : trainer.model().parameters()) {
-    const Tensor values = parameter.full();
-    if (trainer.world().rank() == 0) copies[i++].assign(values);
+  const nn::Parameters trained = trainer.model().parameters();  // FP8's scales come last
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const Tensor values = trained[i].full();
+    if (trainer.world().rank() == 0) copies[i].assign(values);
   }
   if (trainer.world().rank() > 0) return "";
 

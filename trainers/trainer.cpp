@@ -18,6 +18,12 @@ std::unique_ptr<nn::Decoder> build_model(const Config& config) {
     if (std::ranges::none_of(model->parameters(), &nn::Parameter::trainable)) reject("it leaves nothing to train");
   });
   for (nn::ModuleBase* block : model->blocks()) block->set_recompute(config.training.recompute == Recompute::full);
+  if (config.training.recompute == Recompute::selective) nn::recompute_selectively(*model);
+  if (config.training.precision == DType::e4m3) {
+    const auto& exclude = config.training.fp8_exclude;
+    blaming(config.cite(exclude.empty() ? "training.precision" : "training.fp8_exclude"),
+            [&] { nn::Fp8::apply(*model, exclude); });
+  }
   return model;
 }
 
@@ -66,6 +72,7 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const Setup& setup) {
 }  // namespace
 
 DType precision_on(Device device, const Config& config) {
+  if (config.training.precision == DType::e4m3) return DType::bf16;
   return config.training.precision.value_or(device == Device::cuda ? DType::bf16 : DType::f32);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <quern/core/tensor.h>
+#include <quern/core/kernels/routing.h>
 
 namespace quern {
 
@@ -11,12 +11,15 @@ struct Grouping {
   Tensor places;
   Tensor sources;
 
-  /// Of ids[T, k] into `rows` rows. `op` is for the error message.
-  static Grouping sort(const char* op, const Tensor& ids, int64_t groups, int64_t rows, int64_t capacity = 0);
+  /// Of ids[T, k]. `op` is for the error message.
+  static Grouping sort(const char* op, const Tensor& ids, int64_t groups, const GroupSizes& sizes);
 
-  /// Leaves the rows with no source unwritten.
+  /// The rows with no source are zero.
   Tensor spread(const Tensor& x) const;
   void collect(const Tensor& rows, const Tensor& out, const Tensor& addend = {}) const;
+  /// The same for a value that each id has, not each token: between [T, k] and [rows].
+  Tensor spread_pairs(const Tensor& values) const;
+  Tensor collect_pairs(const Tensor& rows) const;
 };
 
 /// Checks that `chosen` is i32 [T, k], and not empty.

@@ -2,7 +2,6 @@
 #include <quern/autograd/experts/grouping.h>
 #include <quern/autograd/function.h>
 #include <quern/autograd/ops/checks.h>
-#include <quern/core/kernels/routed_rows.h>
 #include <quern/core/kernels/routing.h>
 #include <quern/core/raw.h>
 
@@ -20,12 +19,6 @@ void require_rows(const char* op, const Tensor& x, int64_t rows) {
   require(x.rank() == 2 && x.size(0) == rows, "{}: the routes are for a matrix of {} rows, not {}", op, rows, x);
 }
 
-Tensor spread_with_padding(const Grouping& grouping, const Tensor& x) {
-  Tensor rows = grouping.spread(x);
-  kernels::clear_padding(grouping.sources, rows);
-  return rows;
-}
-
 }  // namespace
 
 RankRoutes route_to_ranks(const Tensor& chosen, int64_t ranks, int64_t experts_per_rank, int64_t capacity) {
@@ -37,7 +30,7 @@ RankRoutes route_to_ranks(const Tensor& chosen, int64_t ranks, int64_t experts_p
   const Tensor needs = Tensor::empty({chosen.size(0), ranks}, DType::i32, chosen.device());
   kernels::find_owners(dense, experts_per_rank, needs);
 
-  const Grouping grouping = Grouping::sort("route_to_ranks", needs, ranks, ranks * capacity, capacity);
+  const Grouping grouping = Grouping::sort("route_to_ranks", needs, ranks, {.capacity = capacity});
   const Tensor local = Tensor::empty({ranks, capacity, chosen.size(1)}, DType::i32, chosen.device());
   kernels::localize_choices(dense, grouping.sources, experts_per_rank, local);
   return {
@@ -47,7 +40,7 @@ RankRoutes route_to_ranks(const Tensor& chosen, int64_t ranks, int64_t experts_p
 Tensor spread(const Tensor& x, const RankRoutes& routes) {
   const Grouping grouping = grouping_of("spread", routes);
   require_rows("spread", x, routes.places.size(0));
-  return record("spread", {x}, spread_with_padding(grouping, x), [grouping](const Tensor& dy, Slots dx) {
+  return record("spread", {x}, grouping.spread(x), [grouping](const Tensor& dy, Slots dx) {
     dx[0]->write(dy.dtype(), [&](const Tensor& out, const Tensor& addend) { grouping.collect(dy, out, addend); });
   });
 }
@@ -58,7 +51,7 @@ Tensor collect(const Tensor& y, const RankRoutes& routes) {
   const Tensor x = Tensor::empty({routes.places.size(0), y.size(1)}, y.dtype(), y.device());
   grouping.collect(y, x);
   return record("collect", {y}, x,
-                [grouping](const Tensor& dx, Slots dy) { dy[0]->add(spread_with_padding(grouping, dx)); });
+                [grouping](const Tensor& dx, Slots dy) { dy[0]->add(grouping.spread(dx)); });
 }
 
 }  // namespace quern

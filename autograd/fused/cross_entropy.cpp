@@ -5,7 +5,7 @@
 #include <quern/autograd/function.h>
 #include <quern/autograd/fused.h>
 #include <quern/autograd/ops/checks.h>
-#include <quern/autograd/ops/gemm.h>
+#include <quern/autograd/products/projection.h>
 #include <quern/core/kernels/elementwise.h>
 #include <quern/core/kernels/softmax.h>
 #include <quern/core/portable.h>
@@ -39,11 +39,22 @@ Tensor record_loss(const char* op, const Tensors& inputs, const Tensor& losses, 
   });
 }
 
-/// Each chunk passes over the weight's whole gradient, so chunks are as tall as a fair amount of memory allows.
+/// Each chunk passes over the weight's whole gradient, so chunks are as tall as a fair amount of memory allows: 2 GiB
+/// of logits on a GPU, or half of that where the microbatch is small, as it is when memory is short.
 int64_t default_chunk_rows(int64_t rows, int64_t classes, Device device) {
-  const int64_t budget = device == Device::cuda ? int64_t{1} << 30 : int64_t{1} << 25;
-  const int64_t chunks = ceil_div(rows * classes, budget);
+  const int64_t on_gpu = int64_t{1} << (rows > 16384 ? 30 : 29);
+  const int64_t chunks = ceil_div(rows * classes, device == Device::cuda ? on_gpu : int64_t{1} << 25);
   return round_up(ceil_div(rows, std::max<int64_t>(chunks, 1)), 256);
+}
+
+/// Fills `losses`, and gives the logits' gradient, which may take their place.
+Factor score(const Precision& precision, const Tensor& logits, const Tensor& targets, const Tensor& losses, Ways ways) {
+  const bool differentiates = ways.rows || ways.columns;
+  kernels::cross_entropy(logits, targets, losses, differentiates && !precision.is_fp8());
+  if (!precision.is_fp8()) return precision.prepare(Role::gradient, logits, ways);
+  const Factor gradient = precision.room(Role::gradient, logits.shape(), ways, nullptr);
+  if (differentiates) kernels::quantize_loss_gradient(logits, targets, losses, gradient);
+  return gradient;
 }
 
 }  // namespace
@@ -75,17 +86,21 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
   const Tensor losses = Tensor::empty({rows}, DType::f32, device);
   const Tensor dx = will_record({x}) ? raw::empty_like(x) : Tensor();
   const Tensor dweight = will_record({weight}) ? Tensor::empty(weight.shape(), DType::f32, device) : Tensor();
+  const Projection head({weight}, 0, false, weight.size(1) % fp8_alignment == 0 ? Precision(weight) : Precision());
+  const Precision& precision = head.precision();
+  const Factor forward_factor = head.forward_factor();
+  const Factor backward_factor = dx ? head.backward_factor() : Factor();
   // Padded rows keep the tensor cores' alignment for a vocabulary such as 50,257.
-  const Tensor buffer =
-      raw::slice(Tensor::empty({chunk_rows, round_up(classes, 64)}, x.dtype(), device), 1, 0, classes);
+  const Tensor buffer = Tensor::empty({chunk_rows, round_up(classes, 64)}, x.dtype(), device);
   for (int64_t begin = 0; begin < rows; begin += chunk_rows) {
     const int64_t end = std::min(rows, begin + chunk_rows);
     const auto chunk = [&](const Tensor& whole) { return raw::slice(whole, 0, begin, end); };
-    const Tensor logits = raw::slice(buffer, 0, 0, end - begin);
-    gemm(chunk(all_rows), raw::transpose(weight), logits);
-    kernels::cross_entropy(logits, chunk(list), chunk(losses), dx || dweight);
-    if (dx) gemm(logits, weight, chunk(raw::as_rows(dx)));
-    if (dweight) gemm(raw::transpose(logits), chunk(all_rows), dweight, begin > 0 ? dweight : Tensor());
+    const auto logits = [&](int64_t width) { return raw::slice(raw::slice(buffer, 0, 0, end - begin), 1, 0, width); };
+    const Factor inputs = precision.prepare(Role::input, chunk(all_rows), {true, static_cast<bool>(dweight)});
+    multiply(inputs, forward_factor, logits(forward_factor.rows.size(0)));
+    const Factor gradient = score(precision, logits(classes), chunk(list), chunk(losses), {static_cast<bool>(dx), static_cast<bool>(dweight)});
+    if (dx) multiply(gradient, backward_factor, chunk(raw::as_rows(dx)));
+    if (dweight) multiply(transposed(gradient), transposed(inputs), dweight, begin > 0 ? dweight : Tensor());
   }
   return record_loss(op, {x, weight}, losses, {dx, dweight});
 }

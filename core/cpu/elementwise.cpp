@@ -73,42 +73,4 @@ void fill(double value, Out y) {
 
 void iota(Out y) { std::iota(y.data<int32_t>(), y.data<int32_t>() + y.numel(), 0); }
 
-void swiglu(In x, Out y) {
-  const FloatInput input(x);
-  const FloatOutput output(y);
-  const int64_t width = y.shape[-1];
-  parallel_for(y.numel() / width, width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* gate = input.data() + row * 2 * width;
-      const float* up = gate + width;
-      float* result = output.data() + row * width;
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) result[i] = fn::Silu()(gate[i]) * up[i];
-    }
-  });
-  output.store();
-}
-
-void swiglu_backward(In x, In dy, Out dx) {
-  const FloatInput input(x);
-  const FloatInput incoming(dy);
-  const FloatOutput outgoing(dx);
-  const int64_t width = dy.shape[-1];
-  parallel_for(dy.numel() / width, width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* gates = input.data() + row * 2 * width;
-      const float* grad = incoming.data() + row * width;
-      float* result = outgoing.data() + row * 2 * width;
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        const float gate = gates[i];
-        const float up_grad = grad[i] * fn::Silu()(gate);
-        result[i] = grad[i] * gates[width + i] * fn::Silu::slope(gate);
-        result[width + i] = up_grad;
-      }
-    }
-  });
-  outgoing.store();
-}
-
 }  // namespace quern::cpu

@@ -6,19 +6,6 @@
 #include <quern/core/kernels/routed_rows.h>
 
 namespace quern::cpu {
-namespace {
-
-/// Calls `body(row, source)` on the rows that have a source.
-template <class Body>
-void for_each_used_row(const In& sources, int64_t cost, Body body) {
-  parallel_for(sources.numel(), cost, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (const int64_t source = sources.data<int32_t>()[row]; source >= 0) body(row, source);
-    }
-  });
-}
-
-}  // namespace
 
 void spread_rows(In x, In places, Out rows) {
   const int64_t k = places.shape[1];
@@ -56,46 +43,6 @@ void collect_rows(In rows, In places, In addend, Out x) {
     }
   });
   output.store();
-}
-
-void weighted_swiglu(In hidden, In weights, In sources, Out y) {
-  const FloatInput input(hidden);
-  const FloatOutput output(y);
-  const int64_t width = y.shape[1];
-  for_each_used_row(sources, width, [&](int64_t row, int64_t source) {
-    const float* gate = input.data() + row * 2 * width;
-    const float* up = gate + width;
-    const float weight = weights.data<float>()[source];
-    float* result = output.data() + row * width;
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) result[i] = WeightedSwiglu{gate[i], up[i], weight}.value();
-  });
-  output.store();
-}
-
-void weighted_swiglu_backward(Out hidden, In weights, In sources, Out dy, Out dweights) {
-  const FloatOutput inputs(hidden, true);
-  const FloatOutput outputs(dy, true);
-  const int64_t width = dy.shape[1];
-  for_each_used_row(sources, width, [&](int64_t row, int64_t source) {
-    float* gate = inputs.data() + row * 2 * width;
-    float* up = gate + width;
-    float* grad = outputs.data() + row * width;
-    const float weight = weights.data<float>()[source];
-    if (dweights) {
-      dweights.data<float>()[source] =
-          sum_of(width, [=](int64_t i) { return grad[i] * WeightedSwiglu{gate[i], up[i]}.unweighted(); });
-    }
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) {
-      const WeightedSwiglu element{gate[i], up[i], weight};
-      gate[i] = element.dgate(grad[i]);
-      up[i] = element.dup(grad[i]);
-      grad[i] = element.value();
-    }
-  });
-  inputs.store();
-  outputs.store();
 }
 
 }  // namespace quern::cpu

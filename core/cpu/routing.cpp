@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -48,7 +49,7 @@ void add_counts(In counts, Out total) {
   std::ranges::transform(integers(total), integers(counts), total.data<int32_t>(), std::plus());
 }
 
-void sort_into_groups(In ids, int64_t capacity, Out counts, Out starts, Out places, Out sources) {
+void sort_into_groups(In ids, GroupSizes sizes, Out counts, Out starts, Out places, Out sources) {
   // Launches that are already queued will index with these, even if a bad id ends this one.
   std::ranges::fill(integers(starts), 0);
   std::ranges::fill(integers(places), -1);
@@ -56,14 +57,15 @@ void sort_into_groups(In ids, int64_t capacity, Out counts, Out starts, Out plac
   count("sort_into_groups", integers(ids), integers(counts));
 
   const auto first = integers(starts);
-  int64_t earlier = 0;
-  for (int64_t group = 1; group < std::ssize(first); ++group) {
-    earlier += integers(counts)[group - 1];
-    first[group] = static_cast<int32_t>(group_start(group, earlier, capacity, sources.numel()));
+  std::vector<int64_t> earlier(first.size());
+  std::partial_sum(integers(counts).begin(), integers(counts).end(), earlier.begin() + 1);
+  const auto before = [&](int64_t group) { return earlier[group]; };
+  for (int64_t group = 0; group < counts.numel(); ++group) {
+    first[group + 1] = first[group] + static_cast<int32_t>(sizes.padded(group, before));
   }
   std::vector<int32_t> next(first.begin(), first.end());
   for (int32_t i = 0; const int32_t id : integers(ids)) {
-    if (id >= 0 && next[id] < first[id + 1]) {
+    if (id >= 0 && next[id] - first[id] < sizes.used(id, before)) {
       places.data<int32_t>()[i] = next[id];
       sources.data<int32_t>()[next[id]++] = i;
     }

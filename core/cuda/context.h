@@ -16,8 +16,9 @@ void check(cudaError_t status, std::source_location where = std::source_location
 cudaStream_t stream();
 bool stream_is_capturing();
 const cudaDeviceProp& properties();
-/// How many a matrix product of this size should plan for: all but those that collectives are expected to hold.
-int multiprocessors_for(double flops);
+/// How many a matrix product should plan for: all but those that collectives are expected to hold. Its `work` is its
+/// multiplications times the bytes of an element.
+int multiprocessors_for(double work);
 
 /// Uninitialised memory, 256-byte aligned, that is the launch's own until its work is done.
 std::byte* scratch_bytes(int64_t bytes);

@@ -36,6 +36,11 @@ void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value
   check_blas(setter(&descriptor, attribute, &value, sizeof(value)));
 }
 
+cudaDataType_t type_of(DType dtype) {
+  if (is_fp8(dtype)) return dtype == DType::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+  return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
 /// An operand as cuBLASLt sees it.
 struct Matrix {
   DType dtype;
@@ -67,7 +72,7 @@ struct Matrix {
 
   void describe(cublasLtMatrixLayoutOpaque_t& layout) const {
     check_blas(
-        cublasLtMatrixLayoutInit(&layout, dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, rows, columns, leading));
+        cublasLtMatrixLayoutInit(&layout, type_of(dtype), rows, columns, leading));
     set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
     set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch_stride);
   }
@@ -88,10 +93,17 @@ class Call {
     set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSA, matrices_[0].operation());
     set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSB, matrices_[1].operation());
     // The count can change how a sum is split, and so its last bits.
-    const int free = multiprocessors_for(2.0 * static_cast<double>(gemm.y.numel() * gemm.a.shape[2]));
+    const int free = multiprocessors_for(static_cast<double>(gemm.y.numel() * gemm.a.shape[2] * size_of(gemm.a.dtype)));
     if (gemm.is_large() && !settings().deterministic && free < properties().multiProcessorCount) {
       multiprocessors_ = free;
       set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors_);
+    }
+    if (is_fp8(gemm.a.dtype)) {
+      // Left to themselves, the tensor cores keep about 14 bits of an FP8 sum, which is too few for a long one.
+      constexpr int64_t max_fast_terms = 16384;
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(gemm.a.shape[2] <= max_fast_terms));
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b_scale.bytes);
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a_scale.bytes);
     }
     if (gemm.bias) {
       set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);

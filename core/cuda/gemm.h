@@ -16,6 +16,8 @@ struct Gemm {
   In bias;
   In addend;
   Out y;
+  In a_scale;  ///< these two for FP8, where both factors are contiguous along k
+  In b_scale;
 
   /// Whether it runs long enough, a few microseconds, for the choice of kernel to matter.
   bool is_large() const { return y.numel() * a.shape[2] >= int64_t{1} << 30U; }

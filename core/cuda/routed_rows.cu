@@ -1,6 +1,6 @@
 // Both moves go by token, so a token's own row crosses memory once and not once for each choice, and sums need no
 // atomics. Rows with no source cost one index each.
-#include <quern/core/cuda/reduce.cuh>
+#include <quern/core/cuda/pack.cuh>
 #include <quern/core/kernels/routed_rows.h>
 
 namespace quern::cuda {
@@ -37,11 +37,14 @@ __global__ void spread_kernel(Packs<T> packs, const T* x, const int32_t* places,
   });
 }
 
+/// A warp for each row, since most need nothing.
 template <class T>
 __global__ void clear_padding_kernel(Packs<T> packs, const int32_t* sources, T* rows) {
-  packs.with_own([&](int64_t row, int64_t column, int64_t count) {
-    if (sources[row] < 0) store(rows + row * packs.width + column, count, Pack<T>{});
-  });
+  const int64_t row = thread_index() / warp_size;
+  if (row >= packs.rows || sources[row] >= 0) return;
+  for (int64_t column = threadIdx.x % warp_size * pack_size<T>; column < packs.width; column += warp_size * pack_size<T>) {
+    store(rows + row * packs.width + column, packs.width - column, Pack<T>{});
+  }
 }
 
 template <class T>
@@ -70,48 +73,6 @@ __global__ void collect_kernel(Packs<T> packs, const T* rows, const int32_t* pla
   });
 }
 
-template <class T>
-__global__ void weighted_swiglu_kernel(Packs<T> packs, const T* hidden, const float* weights, const int32_t* sources,
-                                       T* y) {
-  packs.with_own([&](int64_t row, int64_t column, int64_t count) {
-    const int64_t source = sources[row];
-    if (source < 0) return;
-    const T* from = hidden + 2 * row * packs.width + column;
-    const float weight = weights[source];
-    const auto up = load(from + packs.width, count);
-    const auto gate = load(from, count);
-    store(y + row * packs.width + column, count,
-          make_pack<T>([&](int i) { return WeightedSwiglu{gate[i], up[i], weight}.value(); }));
-  });
-}
-
-template <class T>
-__global__ void __launch_bounds__(max_block_size)
-    weighted_swiglu_backward_kernel(T* hidden, const float* weights, const int32_t* sources, T* dy, float* dweights,
-                                    int64_t rows, int64_t width) {
-  constexpr int n = pack_size<T>;
-  const int64_t row = row_index();
-  const int64_t source = row < rows ? sources[row] : -1;
-  float dweight = 0;
-  for (int64_t column = threadIdx.x * n; source >= 0 && column < width; column += blockDim.x * n) {
-    T* gates = hidden + 2 * row * width + column;
-    T* grads = dy + row * width + column;
-    const int64_t count = width - column;
-    const float weight = weights[source];
-    const auto grad = load(grads, count);
-    const auto up = load(gates + width, count);
-    const auto gate = load(gates, count);
-    const auto element = [&](int i) { return WeightedSwiglu{gate[i], up[i], weight}; };
-#pragma unroll
-    for (int i = 0; i < n; ++i) dweight += grad[i] * element(i).unweighted();
-    store(gates, count, make_pack<T>([&](int i) { return element(i).dgate(grad[i]); }));
-    store(gates + width, count, make_pack<T>([&](int i) { return element(i).dup(grad[i]); }));
-    store(grads, count, make_pack<T>([&](int i) { return element(i).value(); }));
-  }
-  dweight = sum_row(dweight);
-  if (dweights && source >= 0 && threadIdx.x == 0) dweights[source] = dweight;
-}
-
 }  // namespace
 
 void spread_rows(In x, In places, Out rows) {
@@ -125,7 +86,7 @@ void spread_rows(In x, In places, Out rows) {
 void clear_padding(In sources, Out rows) {
   with_float_type(rows.dtype, [&]<class T>(T) {
     const Packs<T> packs(rows.shape);
-    clear_padding_kernel<<<packs.blocks(), block_size, 0, stream()>>>(packs, sources.data<int32_t>(), rows.data<T>());
+    clear_padding_kernel<<<blocks_for(packs.rows * warp_size), block_size, 0, stream()>>>(packs, sources.data<int32_t>(), rows.data<T>());
   });
 }
 
@@ -134,23 +95,6 @@ void collect_rows(In rows, In places, In addend, Out x) {
     const Packs<T> packs(x.shape);
     collect_kernel<<<packs.blocks(), block_size, 0, stream()>>>(packs, rows.data<T>(), places.data<int32_t>(),
                                                                 places.shape[1], addend.data<T>(), x.data<T>());
-  });
-}
-
-void weighted_swiglu(In hidden, In weights, In sources, Out y) {
-  with_float_type(y.dtype, [&]<class T>(T) {
-    const Packs<T> packs(y.shape);
-    weighted_swiglu_kernel<<<packs.blocks(), block_size, 0, stream()>>>(packs, hidden.data<T>(), weights.data<float>(),
-                                                                        sources.data<int32_t>(), y.data<T>());
-  });
-}
-
-void weighted_swiglu_backward(Out hidden, In weights, In sources, Out dy, Out dweights) {
-  with_float_type(dy.dtype, [&]<class T>(T) {
-    const dim3 block = row_block(ceil_div(dy.shape[1], pack_size<T>));
-    weighted_swiglu_backward_kernel<<<blocks_for(dy.shape[0], block.y), block, 0, stream()>>>(
-        hidden.data<T>(), weights.data<float>(), sources.data<int32_t>(), dy.data<T>(), dweights.data<float>(),
-        dy.shape[0], dy.shape[1]);
   });
 }
 

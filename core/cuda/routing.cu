@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <cub/device/device_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
 
 #include <quern/core/cuda/fault.cuh>
 #include <quern/core/cuda/reduce.cuh>
@@ -71,14 +72,15 @@ struct Sort {
   const int32_t* ids;
   int64_t count;
   int64_t groups;
-  int64_t rows;
-  int64_t capacity;
+  GroupSizes sizes;
   int32_t* runs;  ///< [groups, chunks] and one more: first each run's length, and then the ids before it
   int32_t* places;
 
   QUERN_PORTABLE int64_t chunks() const { return ceil_div(count, chunk); }
   QUERN_DEVICE int32_t& run(int64_t group, int64_t element) const { return runs[group * chunks() + element / chunk]; }
-  QUERN_DEVICE int64_t start(int64_t group) const { return group_start(group, run(group, 0), capacity, rows); }
+  QUERN_DEVICE auto before() const {
+ return [this](int64_t group) -> int64_t { return run(group, 0); };
+}
 };
 
 /// Leaves each element's position within its run in `places`, or -1.
@@ -99,14 +101,29 @@ __global__ void number_runs_kernel(Sort sort, IndexFault* fault) {
   }
 }
 
-__global__ void place_kernel(Sort sort, int32_t* counts, int32_t* starts, int32_t* sources) {
+/// One warp.
+__global__ void starts_kernel(Sort sort, int32_t* counts, int32_t* starts) {
+  __shared__ cub::WarpScan<int32_t>::TempStorage storage;
+  int32_t start = 0;
+  for (int64_t group = threadIdx.x; group - threadIdx.x <= sort.groups; group += warp_size) {
+    const bool exists = group < sort.groups;
+    if (exists) counts[group] = sort.run(group + 1, 0) - sort.run(group, 0);
+    int32_t earlier = 0;
+    int32_t total = 0;
+    const auto rows = static_cast<int32_t>(exists ? sort.sizes.padded(group, sort.before()) : 0);
+    cub::WarpScan<int32_t>(storage).ExclusiveSum(rows, earlier, total);
+    if (group <= sort.groups) starts[group] = start + earlier;
+    start += total;
+  }
+}
+
+__global__ void place_kernel(Sort sort, const int32_t* starts, int32_t* sources) {
   const int64_t i = thread_index();
-  if (i < sort.groups) counts[i] = sort.run(i + 1, 0) - sort.run(i, 0);
-  if (i <= sort.groups) starts[i] = static_cast<int32_t>(sort.start(i));
   if (i >= sort.count || sort.places[i] < 0) return;
   const int64_t id = sort.ids[i];
-  const int64_t row = sort.start(id) + (sort.run(id, i) - sort.run(id, 0)) + sort.places[i];
-  const bool fits = row < sort.start(id + 1);
+  const int64_t index = (sort.run(id, i) - sort.run(id, 0)) + sort.places[i];
+  const int64_t row = starts[id] + index;
+  const bool fits = index < sort.sizes.used(id, sort.before());
   sort.places[i] = fits ? static_cast<int32_t>(row) : -1;
   if (fits) sources[row] = static_cast<int32_t>(i);
 }
@@ -146,20 +163,20 @@ void add_counts(In counts, Out total) {
                                                                             total.data<int32_t>(), total.numel());
 }
 
-void sort_into_groups(In ids, int64_t capacity, Out counts, Out starts, Out places, Out sources) {
-  Sort sort{ids.data<int32_t>(),   ids.numel(), counts.numel(), sources.numel(), capacity, nullptr,
+void sort_into_groups(In ids, GroupSizes sizes, Out counts, Out starts, Out places, Out sources) {
+  Sort sort{ids.data<int32_t>(),   ids.numel(), counts.numel(), sizes, nullptr,
             places.data<int32_t>()};
   const int64_t runs = sort.groups * sort.chunks() + 1;
   sort.runs = scratch<int32_t>(runs);
   set_bytes(sort.runs, runs, 0);
-  set_bytes(sources.data<int32_t>(), sort.rows, 0xff);
+  set_bytes(sources.data<int32_t>(), sources.numel(), 0xff);
   number_runs_kernel<<<blocks_for(sort.chunks(), block_warps), block_size, 0, stream()>>>(sort, index_fault());
 
   size_t bytes = 0;
   check(cub::DeviceScan::ExclusiveSum(nullptr, bytes, sort.runs, runs, stream()));
   check(cub::DeviceScan::ExclusiveSum(scratch_bytes(static_cast<int64_t>(bytes)), bytes, sort.runs, runs, stream()));
-  place_kernel<<<blocks_for(std::max(sort.count, sort.groups + 1)), block_size, 0, stream()>>>(
-      sort, counts.data<int32_t>(), starts.data<int32_t>(), sources.data<int32_t>());
+  starts_kernel<<<1, warp_size, 0, stream()>>>(sort, counts.data<int32_t>(), starts.data<int32_t>());
+  place_kernel<<<blocks_for(sort.count), block_size, 0, stream()>>>(sort, starts.data<int32_t>(), sources.data<int32_t>());
 }
 
 void find_owners(In chosen, int64_t experts_per_rank, Out needs) {

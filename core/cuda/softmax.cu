@@ -4,6 +4,7 @@
 
 #include <quern/core/cuda/fault.cuh>
 #include <quern/core/cuda/reduce.cuh>
+#include <quern/core/kernels/math.h>
 #include <quern/core/kernels/softmax.h>
 
 namespace quern::cuda {
@@ -12,13 +13,6 @@ namespace {
 constexpr int loads_in_flight = 4;
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 constexpr float lowest = std::numeric_limits<float>::lowest();
-
-/// __expf without its care for denormal results, which more than doubles the instructions.
-QUERN_DEVICE float quick_exp(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504F));
-  return y;
-}
 
 /// The packs of a row that a thread loads together.
 template <class T>
@@ -57,11 +51,11 @@ QUERN_DEVICE Normalizer find_normalizer(const T* row, int width) {
     const Tile<T> tile(row, start, width);
     const float previous = max;
     tile.for_each([&](float x) { max = fmaxf(max, x); });
-    sum *= quick_exp(previous - max);
-    tile.for_each([&](float x) { sum += quick_exp(x - max); });
+    sum *= math::exp(previous - max);
+    tile.for_each([&](float x) { sum += math::exp(x - max); });
   }
   const float row_max = reduce_row(max, lowest, [](float a, float b) { return fmaxf(a, b); });
-  return {row_max, sum_row(sum * quick_exp(max - row_max))};
+  return {row_max, sum_row(sum * math::exp(max - row_max))};
 }
 
 /// to = function(from), from the last tile to the first.
@@ -86,7 +80,7 @@ __global__ void __launch_bounds__(max_block_size) softmax_kernel(const T* x, T* 
   const float log_sum = logf(norm.sum);
   const float scale = 1 / norm.sum;
   transform_row(x + offset, y + offset, width,
-                [&](float value) { return log ? value - norm.max - log_sum : quick_exp(value - norm.max) * scale; });
+                [&](float value) { return log ? value - norm.max - log_sum : math::exp(value - norm.max) * scale; });
 }
 
 template <class T>
@@ -108,7 +102,7 @@ __global__ void __launch_bounds__(max_block_size)
   for (int column = first; column < end; column += step) {
     const auto y = load(output + offset + column, end - column);
     const auto dy = load(upstream + offset + column, end - column);
-    const auto grad = make_pack<T>([&](int i) { return log ? dy[i] - quick_exp(y[i]) * sum : y[i] * (dy[i] - sum); });
+    const auto grad = make_pack<T>([&](int i) { return log ? dy[i] - math::exp(y[i]) * sum : y[i] * (dy[i] - sum); });
     store(dx + offset + column, end - column, grad);
   }
 }
@@ -139,7 +133,7 @@ __global__ void __launch_bounds__(max_block_size)
   if (holds_target) losses[row] = logf(norm.sum) + (norm.max - target_logit);
   if (!differentiate) return;
   const float scale = 1 / norm.sum;
-  const auto probability = [&](float logit) { return quick_exp(logit - norm.max) * scale; };
+  const auto probability = [&](float logit) { return math::exp(logit - norm.max) * scale; };
   transform_row(logits, logits, width, probability);
   if (holds_target) store_one(logits + target, probability(target_logit) - 1);
 }

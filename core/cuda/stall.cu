@@ -52,13 +52,21 @@ void stall(const runtime::Stall& stall) {
   const int for_copies = stall.copies.empty() ? 1 : properties().multiProcessorCount;
   const int blocks = stall.multiprocessors > 0 ? stall.multiprocessors : for_copies;
 
+  // NCCL's blocks come in clusters too, and so leave no multiprocessor without a partner.
+  cudaLaunchAttribute pairs{};
+  pairs.id = cudaLaunchAttributeClusterDimension;
+  pairs.val.clusterDim = {2, 1, 1};
+  const unsigned attributes = properties().clusterLaunch != 0 && blocks % 2 == 0 ? 1 : 0;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(max_block_size), static_cast<size_t>(shared), stream(), &pairs,
+                                  attributes};
+
   Copies copies{};
   const int64_t launches = std::max<int64_t>(ceil_div(std::ssize(stall.copies), std::ssize(copies)), 1);
   const auto nanoseconds = static_cast<int64_t>(1e3 * stall.microseconds) / launches;
   for (int64_t first = 0; first < launches * std::ssize(copies); first += std::ssize(copies)) {
     const auto count = static_cast<int>(std::min(std::ssize(stall.copies) - first, std::ssize(copies)));
     std::copy_n(stall.copies.begin() + first, count, copies.begin());
-    stall_kernel<<<blocks, max_block_size, shared, stream()>>>(nanoseconds, copies, count);
+    check(cudaLaunchKernelEx(&config, stall_kernel, nanoseconds, copies, count));
   }
 }
 

@@ -18,8 +18,4 @@ QUERN_KERNEL(fill, double value, Out y)
 /// y[i] = i, for contiguous i32.
 QUERN_KERNEL(iota, Out y)
 
-/// y = silu(gate) * up, where x is [rows, 2 * width] with the gates first. Contiguous, and of one dtype.
-QUERN_KERNEL(swiglu, In x, Out y)
-QUERN_KERNEL(swiglu_backward, In x, In dy, Out dx)
-
 }  // namespace quern

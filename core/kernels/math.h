@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include <quern/core/portable.h>
 
@@ -11,14 +12,16 @@ namespace quern::math {
 
 QUERN_PORTABLE float exp(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  // __expf without its care for denormal results, which more than doubles the instructions.
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * std::numbers::log2e_v<float>));
+  return x;
 #else
   // exp x = 2^n exp r, with |r| <= ln 2 / 2. Free of branches and calls, so that loops over it vectorise.
   // Results under 2e-38 become 0. The comparisons let a NaN through.
   x = x < -87.3F ? -87.3F : x;
   x = x > 89 ? 89 : x;
   constexpr float rounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-  const float shifted = x * 1.44269504F + rounder;
+  const float shifted = x * std::numbers::log2e_v<float> + rounder;
   const float n = shifted - rounder;
   const float r = (x - n * 0x1.62ep-1F) - n * 3.19461849e-5F;  // ln 2 in two parts; the first product is exact
   const float r2 = r * r;
@@ -31,7 +34,8 @@ QUERN_PORTABLE float exp(float x) {
 
 QUERN_PORTABLE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1, 1 + exp(-x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + exp(-x)));
+  return x;
 #else
   return 1 / (1 + exp(-x));
 #endif

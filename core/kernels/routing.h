@@ -16,10 +16,29 @@ QUERN_KERNEL(top_k, In scores, Out chosen)
 QUERN_KERNEL(count_ids, In ids, Out counts)
 QUERN_KERNEL(add_counts, In counts, Out total)
 
-/// A stable sort that gives each element of `ids` a row in the group that it names. Group g has the rows from starts[g]
-/// up to starts[g + 1]: `capacity` of them, or if that is 0, the counts[g] that it needs while the rows last.
-/// `places` gets each element's row and `sources` each row's element, or -1.
-QUERN_KERNEL(sort_into_groups, In ids, int64_t capacity, Out counts, Out starts, Out places, Out sources)
+/// How many rows groups get: `capacity` each; or if that is 0, what they need until they have `room` in all, and then
+/// padding up to a multiple of `alignment`. `before(g)` is the number of ids below g.
+struct GroupSizes {
+  int64_t capacity = 0;
+  int64_t room = 0;
+  int64_t alignment = 1;
+
+  template <class F>
+  QUERN_PORTABLE int64_t used(int64_t group, F before) const {
+    const auto within = [](int64_t count, int64_t limit) { return count < limit ? count : limit; };
+    if (capacity > 0) return within(before(group + 1) - before(group), capacity);
+    return within(before(group + 1), room) - within(before(group), room);
+  }
+  template <class F>
+  QUERN_PORTABLE int64_t padded(int64_t group, F before) const {
+    return capacity > 0 ? capacity : round_up(used(group, before), alignment);
+  }
+};
+
+/// A stable sort that gives each element of `ids` a row in the group that it names. Group g needs counts[g] rows, and
+/// has those from starts[g] up to starts[g + 1]. `places` gets each element's row and `sources` each row's element,
+/// or -1.
+QUERN_KERNEL(sort_into_groups, In ids, GroupSizes sizes, Out counts, Out starts, Out places, Out sources)
 
 /// needs[t, r] = r if rank r holds one of the experts chosen[t, :], or else -1.
 QUERN_KERNEL(find_owners, In chosen, int64_t experts_per_rank, Out needs)
@@ -47,12 +66,6 @@ QUERN_PORTABLE int32_t local_choice(const int32_t* chosen, int64_t k, int64_t so
   if (source < 0) return -1;
   const int64_t id = chosen[source / ranks * k + j] - source % ranks * experts_per_rank;
   return id >= 0 && id < experts_per_rank ? static_cast<int32_t>(id) : -1;
-}
-
-/// The first row of a group that follows `earlier` ids.
-QUERN_PORTABLE int64_t group_start(int64_t group, int64_t earlier, int64_t capacity, int64_t rows) {
-  const int64_t start = capacity > 0 ? group * capacity : earlier;
-  return start < rows ? start : rows;
 }
 
 }  // namespace quern

@@ -9,6 +9,7 @@
 #include <quern/dist/checkpoint/folder.h>
 #include <quern/dist/checkpoint/holdings.h>
 #include <quern/dist/checkpoint/index.h>
+#include <quern/nn/fp8.h>
 
 namespace quern::dist {
 namespace {
@@ -90,13 +91,13 @@ void check_fit(const fs::path& folder, const SavedTensors& saved, const std::vec
     names.insert(name);
     const auto found = saved.find(name);
     if (found == saved.end()) {
-      if (!is_moment || !fresh_moments) faults.push_back("it lacks " + name);
+      if (is_moment ? !fresh_moments : name != nn::Fp8::scales_name) faults.push_back("it lacks " + name);
     } else if (const auto& shape = found->second.shape; !is_moment && !std::ranges::equal(shape, parameter.shape())) {
       faults.push_back(fmt::format("{} is [{}] and not {}", name, fmt::join(shape, ", "), parameter.shape()));
     }
   }
   for (const auto& [name, tensor] : saved) {
-    if (name.find(moment_separator) == std::string::npos && !names.contains(name))
+    if (name.find(moment_separator) == std::string::npos && !names.contains(name) && name != nn::Fp8::scales_name)
       faults.push_back("the model lacks " + name);
   }
   if (faults.empty()) return;

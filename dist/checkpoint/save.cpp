@@ -83,7 +83,10 @@ Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& 
   together(world, [&] {
     if (world.rank() == 0) remove_drafts(root_);
   });
-  in_background([snapshot = snapshot_] { snapshot->prepare(); });
+}
+
+void Checkpointer::prepare() {
+  if (!std::exchange(prepared_, true)) in_background([snapshot = snapshot_] { snapshot->prepare(); });
 }
 
 Checkpointer::~Checkpointer() {
@@ -113,6 +116,7 @@ Search Checkpointer::resume(bool fresh_moments) {
 }
 
 void Checkpointer::save(std::optional<double> score, Texts notes) {
+  prepare();
   wait();
   Save save{root_, world_, channel_, options_, {optimizer_.counters(), score, std::move(notes)}};
   if (save.step() == saved_step_) {

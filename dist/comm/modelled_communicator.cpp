@@ -1,5 +1,7 @@
 // One rank plays all the members: it holds its stream for as long as the link would take, and meanwhile copies its
 // own data to where the others' would land.
+#include <cmath>
+
 #include <quern/core/kernels/random.h>
 #include <quern/core/launch.h>
 #include <quern/core/raw.h>
@@ -12,6 +14,11 @@ namespace {
 class ModelledCommunicator final : public Communicator {
  public:
   using Communicator::Communicator;
+
+  /// A link that costs nothing is what the others are compared with, so it does not even copy.
+  Tensors all_to_all(const Tensors& outgoing) override {
+    return std::isinf(link().bytes_per_second) ? outgoing : Communicator::all_to_all(outgoing);
+  }
 
  private:
   using Copies = std::vector<std::pair<Tensor, Tensor>>;

@@ -102,7 +102,7 @@ class Weights {
     }
     if (const auto* decoder = dynamic_cast<const Decoder*>(&model)) {
       skip_prediction_layers(decoder->config());
-      if (!can_export(decoder->config())) excuse_biases(model.parameters());
+      if (!can_export(decoder->config())) excuse_biases(base_parameters(model));
     }
     check(base_parameters(model));
   }
@@ -236,7 +236,7 @@ Notes load_weights(ModuleBase& model, const fs::path& folder) {
       synchronize(device);  // else queued copies could hold the whole shard in host memory
     }
     if (shard.compute) raw::copy(shard.master, shard.compute);
-    parameter.mark_updated();
+    parameter.mark_assigned();
   }
   return weights.notes();
 }

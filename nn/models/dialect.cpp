@@ -15,7 +15,7 @@ Dialect Dialect::of(const DecoderConfig& config) {
           .attention = "attn",
           .attention_out = "c_proj",
           .mlp_norm = "ln_2",
-          .mlp_out = "c_proj"};
+          .mlp_out = "c_proj."};
 }
 
 Module& add_norm(ModuleBase& owner, const std::string& name, const DecoderConfig& config) {

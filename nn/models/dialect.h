@@ -16,7 +16,7 @@ struct Dialect {
   const char* attention_out = "o_proj";
   const char* mlp_norm = "post_attention_layernorm";
   const char* mlp = "mlp";
-  const char* mlp_out = "down_proj";
+  const char* mlp_out = "down_proj.";
 
   static Dialect of(const DecoderConfig& config);
 };

@@ -26,15 +26,28 @@ Tensor gate(Activation activation, const Tensor& x) {
 Mlp::Mlp(const DecoderConfig& config, int64_t hidden_width)
     : config_(config),
       in_(*this, config.width, input_parts(config, hidden_width), input_projection(config, config.mlp_bias)),
-      out_(add<Linear>(Dialect::of(config).mlp_out, hidden_width, config.width,
-                       output_projection(config, config.mlp_bias))) {
+      out_(*this, hidden_width, {{Dialect::of(config).mlp_out, config.width}},
+           output_projection(config, config.mlp_bias)) {
   declare_capturable();
 }
 
 Tensor Mlp::forward(const Tensor& x, const Tensor& residual, const Context& /*context*/) {
-  const Tensor hidden =
-      in_.weights().size() > 1 ? gate(config_.activation, in_(x)) : activate(config_.activation, in_(x));
-  return project_and_add(out_, hidden, residual, config_.residual_dropout);
+  return config_.residual_dropout > 0 ? dropout(transform(x, {}), config_.residual_dropout, residual)
+                                      : transform(x, residual);
+}
+
+Tensor Mlp::transform(const Tensor& x, const Tensor& residual) const {
+  const Parameters& up = in_.weights();
+  const Parameter& down = out_.weights().front();
+  const bool gated = up.size() > 1;
+  if (in_.adapters().parts.empty() && out_.adapters().parts.empty()) {
+    if (gated && config_.activation == Activation::silu && !config_.mlp_bias)
+      return swiglu_mlp(x, up[0], up[1], down, residual);
+    if (!gated && config_.activation == Activation::gelu_tanh && config_.mlp_bias) {
+      return gelu_mlp(x, up[0], in_.biases().front(), down, out_.biases().front(), {residual, in_.transposed()});
+    }
+  }
+  return out_(gated ? gate(config_.activation, in_(x)) : activate(config_.activation, in_(x)), residual);
 }
 
 }  // namespace quern::nn

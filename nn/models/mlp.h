@@ -14,9 +14,11 @@ class Mlp final : public Sublayer {
  private:
   Tensor forward(const Tensor& x, const Tensor& residual, const Context& context) override;
 
+  Tensor transform(const Tensor& x, const Tensor& residual) const;
+
   const DecoderConfig& config_;
   JointLinear in_;
-  Linear& out_;
+  JointLinear out_;
 };
 
 }  // namespace quern::nn

@@ -5,7 +5,6 @@
 #include <quern/autograd/experts.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/graph.h>
-#include <quern/core/kernels/grouped_matmul.h>
 
 #include "op_case.h"
 
@@ -246,7 +245,7 @@ TEST_P(ExpertMlp, GivesTheOthersTheSameGradientsWhenSomeInputsAreFrozen) {
   expect_identical(routed.run(), expected);
 }
 
-// Aligned sizes take CUTLASS in bf16. With `many_tiles` its blocks each take several tiles, across groups.
+// Aligned sizes take Hopper's kernel in bf16. With `many_tiles` its blocks each take several tiles, across groups.
 INSTANTIATE_TEST_SUITE_P(Sizes, ExpertMlp,
                          ::testing::Values(Sizes{"odd", 131, 3, 5, 67, 35}, Sizes{"aligned", 150, 2, 4, 72, 40},
                                            Sizes{"many_tiles", 300, 4, 40, 264, 136},
@@ -256,7 +255,7 @@ INSTANTIATE_TEST_SUITE_P(Sizes, ExpertMlp,
 using ExpertMemory = StressedTest;
 
 TEST_F(ExpertMemory, EvenlySpacedExpertsAndTheirGradientsAreNotCopied) {
-  const Sizes sizes{"", 4, 2, 8, 128, 128};
+  const Sizes sizes{"", 1, 2, 16, 512, 512};
   const Layer layer(sizes, DType::bf16, default_device());
   const int64_t before = memory_stats().used;
   reset_peak_memory();

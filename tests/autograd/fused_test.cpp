@@ -64,6 +64,33 @@ Tensor rms_twin(const Tensor& x, const Tensor& weight) { return x / sqrt(mean(x 
 Tensor layer_twin(const Tensor& x, const Tensor& weight) { return rms_twin(x - mean(x, -1, true), weight); }
 
 /// Three query heads, a key head and a value head.
+Input fan_in(int64_t rows, int64_t columns) {
+  return {{rows, columns}, {.spread = 1 / std::sqrt(static_cast<float>(columns))}};
+}
+
+OpCase swiglu_mlp_case(const char* name, const Shape& x, int64_t hidden, Gradient gradient) {
+  return {name,
+          {{x}, fan_in(hidden, x[-1]), fan_in(hidden, x[-1]), fan_in(x[-1], hidden), {x}},
+          [](X t) { return swiglu_mlp(t[0], t[1], t[2], t[3], t[4]); },
+          [](X t) {
+            return matmul(silu(matmul(t[0], transpose(t[1]))) * matmul(t[0], transpose(t[2])), transpose(t[3])) + t[4];
+          },
+          gradient};
+}
+
+OpCase gelu_mlp_case(const char* name, const Shape& x, int64_t hidden, bool transposed, Gradient gradient) {
+  const Input up = fan_in(hidden, x[-1]);
+  const Input down = fan_in(x[-1], hidden);
+  const auto times = [=](const Tensor& rows, const Tensor& weight) {
+    return matmul(rows, transposed ? weight : transpose(weight));
+  };
+  return {name,
+          {{x}, transposed ? down : up, {{hidden}}, transposed ? up : down, {{x[-1]}}, {x}},
+          [=](X t) { return gelu_mlp(t[0], t[1], t[2], t[3], t[4], {t[5], transposed}); },
+          [=](X t) { return times(gelu_tanh(times(t[0], t[1]) + t[2]), t[3]) + t[4] + t[5]; },
+          gradient};
+}
+
 OpCase rope_case(const char* name, int64_t seq, int64_t dim, bool normed, Gradient gradient) {
   const auto table = [=] { return fixed_values({seq, dim}, 50); };
   const auto fused = [=](X t) {
@@ -117,6 +144,11 @@ std::vector<OpCase> row_cases() {
        {{{2, 5, 14}}},
        [](X t) { return swiglu(t[0]); },
        [](X t) { return silu(slice(t[0], -1, 0, 7)) * slice(t[0], -1, 7, 14); }},
+      swiglu_mlp_case("swiglu_mlp", {2, 3, 5}, 7, Gradient::checked),
+      swiglu_mlp_case("swiglu_mlp_in_tiles", {397, 136}, 200, Gradient::compared),
+      gelu_mlp_case("gelu_mlp", {2, 3, 5}, 7, false, Gradient::checked),
+      gelu_mlp_case("gelu_mlp_transposed", {6, 5}, 7, true, Gradient::checked),
+      gelu_mlp_case("gelu_mlp_in_tiles", {397, 136}, 200, true, Gradient::compared),
       {"dropout", {x}, [](X t) { return dropout(t[0], 0.25); }, [=](X t) { return t[0] * mask(x.shape); }},
       {"dropout_residual",
        {x, x},

@@ -3,6 +3,7 @@ autograd_tests = executable(
   files(
     'documents_test.cpp',
     'experts_test.cpp',
+    'fp8_test.cpp',
     'fused_test.cpp',
     'op_case.cpp',
     'op_edges_test.cpp',

@@ -7,6 +7,7 @@
 #include <quern/core/kernels/matmul.h>
 #include <quern/core/kernels/norm.h>
 #include <quern/core/kernels/optimizer.h>
+#include <quern/core/kernels/products.h>
 #include <quern/core/kernels/random.h>
 #include <quern/core/kernels/reduce.h>
 #include <quern/core/kernels/rope.h>
@@ -47,8 +48,8 @@ Tensors elementwise(Rig& rig, const Shape& shape, int64_t padding) {
 Tensors swiglu(Rig& rig, int64_t rows, int64_t width) {
   const Tensor x = rig.input({rows, 2 * width});
   Tensors y{rig.output({rows, width}), rig.output(x.shape())};
-  kernels::swiglu(x, y[0]);
-  kernels::swiglu_backward(x, rig.input({rows, width}), y[1]);
+  kernels::activate(Unit::swiglu, {.a = x}, {}, {}, {}, {.rows = y[0]});
+  kernels::activate_backward(Unit::swiglu, {.a = rig.input({rows, width})}, {}, x, {.rows = y[1]}, {}, {}, {});
   return y;
 }
 

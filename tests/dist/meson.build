@@ -8,6 +8,7 @@ dist_tests = executable(
     'communicator_test.cpp',
     'documents_test.cpp',
     'experts_test.cpp',
+    'fp8_test.cpp',
     'fsdp_test.cpp',
     'layouts_test.cpp',
     'lora_test.cpp',

@@ -65,6 +65,16 @@ TEST_F(Train, ItsResolvedConfigRunsAgainToTheSameBits) {
   EXPECT_EQ(exported("again"), exported());
 }
 
+TEST_F(Train, Fp8ResumesToTheSameBitsAndExportsOnlyTheModel) {
+  const std::string words =
+      mixture + "training.precision=fp8 lr_scheduler.type=constant checkpoint.export_hf=true run.sample_tokens=5 ";
+  ASSERT_TRUE(says_once(train(words + "training.steps=7 training.recompute=selective run.dir=unbroken"), 0, "FP8"));
+  for (const char* steps : {"1", "4", "7"}) ASSERT_EQ(train(words + "training.steps=" + steps).status, 0);
+  EXPECT_EQ(exported(), exported("unbroken"));
+  EXPECT_FALSE(exported().contains("fp8.scales"));
+  EXPECT_EQ(shell(launcher() + " export runs/run again").status, 0);
+}
+
 TEST_F(Train, AnExportEvaluatesToTheRunsLastLoss) {
   ASSERT_EQ(train("checkpoint.export_hf=true").status, 0);
   const Finished run =

@@ -22,9 +22,9 @@ using nlohmann::json;
 constexpr std::string_view file_mark = " file ";
 
 bool must_stay(const std::string& key) {
-  constexpr auto prefixes =
-      std::to_array<std::string_view>({"model.", "data.", "optimizer.", "lr_scheduler.", "run.seed",
-                                       "training.global_batch_size", "training.precision", "training.max_grad_norm"});
+  constexpr auto prefixes = std::to_array<std::string_view>(
+      {"model.", "data.", "optimizer.", "lr_scheduler.", "run.seed", "training.global_batch_size", "training.precision",
+       "training.fp8_exclude", "training.max_grad_norm"});
   return std::ranges::any_of(prefixes, [&](std::string_view prefix) { return key.starts_with(prefix); });
 }
 
@@ -50,8 +50,8 @@ dist::Texts describe_experiment(const Setup& setup, Device device) {
   Config config = setup.config;
   config.model.config.reset();
   config.model.balancing = config.model.decoder.balancing;
-  config.training.precision = precision_on(device, config);
-  config.checkpoint.export_dtype = config.checkpoint.export_dtype.value_or(*config.training.precision);
+  config.training.precision = config.training.precision.value_or(precision_on(device, config));
+  config.checkpoint.export_dtype = config.checkpoint.export_dtype.value_or(precision_on(device, config));
 
   dist::Texts texts;
   const json model = json::parse(config.model.decoder.json);

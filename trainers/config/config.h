@@ -23,7 +23,7 @@ namespace quern::trainers {
 enum class TokenType : uint8_t { uint16, uint32 };
 enum class DataFormat : uint8_t { automatic, text };
 enum class Overlong : uint8_t { error, truncate, drop };
-enum class Recompute : uint8_t { none, full };
+enum class Recompute : uint8_t { none, selective, full };
 enum class OptimizerType : uint8_t { adamw, sgd };
 
 using Seconds = std::chrono::duration<double>;
@@ -82,7 +82,8 @@ struct TrainingConfig {
 
   int64_t global_batch_size{};
   std::optional<int64_t> micro_batch_size;  ///< an upper bound; empty for a rank's whole share
-  std::optional<DType> precision;           ///< empty for auto
+  std::optional<DType> precision;           ///< empty for auto; e4m3 stands for fp8
+  std::vector<std::string> fp8_exclude;
   double max_grad_norm{};
   Recompute recompute{};
   dist::GraphMode cuda_graph{};

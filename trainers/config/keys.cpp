@@ -120,6 +120,8 @@ Choice<std::optional<DType>> float_types() {
 }
 
 std::vector<Key> training_keys(TrainingConfig& training) {
+  auto precision = float_types();
+  precision.options.emplace_back("fp8", DType::e4m3);
   const Choice<GraphMode> graph_mode{{"auto", GraphMode::automatic},
                                      {"step", GraphMode::step},
                                      {"layer", GraphMode::layer},
@@ -134,13 +136,18 @@ std::vector<Key> training_keys(TrainingConfig& training) {
           "Samples in one step, over all ranks."),
       key("training.micro_batch_size", training.micro_batch_size, Count{}, unset,
           "The most samples that a rank runs at once; without it, the rank's whole share of the step."),
-      key("training.precision", training.precision, float_types(), "auto",
-          "The type to compute in; auto is bf16 on a GPU and fp32 on the CPU. Master weights are fp32."),
+      key("training.precision", training.precision, precision, "auto",
+          "The type to compute in; auto is bf16 on a GPU and fp32 on the CPU. fp8 is bf16 with the weights' products "
+          "in FP8. Master weights are fp32."),
+      key("training.fp8_exclude", training.fp8_exclude, List<Text>{{"a glob"}}, "[]",
+          "Names of weights that stay in bf16 under fp8, such as lm_head.weight."),
       key("training.max_grad_norm", training.max_grad_norm, Real{}, "1.0",
           "Gradients are clipped to this norm; 0 for no clipping."),
       key("training.recompute", training.recompute,
-          Choice<Recompute>{{"none", Recompute::none}, {"full", Recompute::full}}, "none",
-          "With full, each block's forward runs again during backward, to save memory."),
+          Choice<Recompute>{{"none", Recompute::none}, {"selective", Recompute::selective}, {"full", Recompute::full}},
+          "none",
+          "Saves memory by running part of forward again in backward: each feed-forward layer's first product, or each "
+          "whole block."),
       key("training.cuda_graph", training.cuda_graph, graph_mode, "auto",
           "Replays the step as one graph, or as one per block; auto takes the fastest that is safe."),
       key("training.time_limit", training.time_limit, Duration{}, unset,

@@ -59,9 +59,10 @@ std::string describe_device(const Trainer& trainer) {
   const auto& [mode, reason] = trainer.graph_choice();
   std::string graph = mode == dist::GraphMode::step ? "one graph a step" : "graphs cut into layers";
   if (mode == dist::GraphMode::none) graph = "no graphs";
+  std::string precision = trainer.layout().dtype() == DType::f32 ? "fp32" : "bf16";
+  if (trainer.config().training.precision == DType::e4m3) precision += " with FP8 products";
   if (!reason.empty()) graph += ", because " + reason;
-  return fmt::format("{}, {}, {}", device_name(device), trainer.layout().dtype() == DType::f32 ? "fp32" : "bf16",
-                     graph);
+  return fmt::format("{}, {}, {}", device_name(device), precision, graph);
 }
 
 }  // namespace

@@ -1,0 +1,94 @@
+#include <algorithm>
+#include <set>
+
+#include <quern/core/raw.h>
+#include <quern/nn/fp8.h>
+
+namespace quern::nn {
+namespace {
+
+constexpr int64_t scale_floats = sizeof(Fp8Scale) / sizeof(float);
+
+/// The ops look at the alignment. A narrower product, such as an adapter's, gains nothing.
+bool is_worth_it(const Parameter& parameter) {
+  constexpr int64_t min_size = 32;
+  return parameter.shape().rank() == 2 && std::ranges::min(parameter.shape()) >= min_size;
+}
+
+}  // namespace
+
+Fp8& Fp8::apply(ModuleBase& model, const std::vector<std::string>& exclude) {
+  require(model.parent() == nullptr && model.store() == nullptr,
+          "FP8 is applied to a whole model, before it has memory");
+  std::set<std::string> excluded;
+  for (const std::string& glob : exclude) {
+    for (const Parameter& parameter : parameters_matching(model, glob)) excluded.insert(parameter.name());
+  }
+  Parameters weights = model.parameters();
+  std::erase_if(weights,
+                [&](const Parameter& weight) { return !is_worth_it(weight) || excluded.contains(weight.name()); });
+  if (weights.empty()) reject("no weight is left for FP8, which takes matrices of at least 32 by 32");
+  return model.add<Fp8>("fp8", model, std::move(weights));
+}
+
+Fp8* Fp8::of(ModuleBase& model) {
+  for (ModuleBase* module : model.modules()) {
+    if (auto* fp8 = dynamic_cast<Fp8*>(module)) return fp8;
+  }
+  return nullptr;
+}
+
+Fp8::Fp8(ModuleBase& model, Parameters weights)
+    : weights_(std::move(weights)),
+      scales_(add_state("scales", {std::ssize(weights_), roles, scale_floats}, Init::constant(0))) {
+  const auto enter = [this](Call& /*call*/) {
+    is_calibrating();
+    current_pass().economy.fp8 = &state_;
+  };
+  const auto leave = [](Call& /*call*/) { current_pass().economy.fp8 = nullptr; };
+  model.add_hooks({.pre_forward = enter, .post_forward = leave, .capturable = true});
+  declare_capturable();
+}
+
+void Fp8::find_storages() {
+  const Tensor all = scales_;
+  require(all.device() == Device::cpu || weights_.front().value().dtype() == DType::bf16,
+          "FP8 on a GPU needs a model in bf16");
+  for (int64_t i = 0; const Parameter& weight : weights_) {
+    const Tensor value = weight;
+    const Fp8Weight entry{weight.shape(), raw::as_rows(raw::slice(all, 0, i, i + 1)), scales_.store().is_whole()};
+    state_.by_storage[value.storage().get()] = std::make_shared<Fp8Weight>(entry);
+    ++i;
+  }
+}
+
+bool Fp8::is_calibrating() {
+  if (state_.by_storage.empty()) find_storages();
+  const bool new_weights = std::exchange(seen_weights_, scales_.store().assignments) != scales_.store().assignments;
+  if (std::exchange(seen_scales_, scales_.assignments()) != scales_.assignments()) {
+    state_.calibrating = scales_.value().values().front() == 0;
+  } else if (new_weights) {
+    raw::fill(scales_, 0);
+    state_.calibrating = true;
+  } else {
+    return state_.calibrating;
+  }
+  drop_copies();
+  return state_.calibrating;
+}
+
+void Fp8::drop_copies() const {
+  for (const auto& [storage, weight] : state_.by_storage) {
+    weight->copies = {};
+    weight->copied_at = {};
+  }
+}
+
+void Fp8::finish_step(const Tensor& applied) {
+  scales_.store().max_over_processes(scales_);
+  kernels::advance_scales(applied, scales_);
+  state_.calibrating = false;
+  drop_copies();
+}
+
+}  // namespace quern::nn
