@@ -30,7 +30,7 @@ cpu_backend = static_library(
     '-fno-math-errno', # these two let loops with roots and comparisons vectorise
     '-fno-trapping-math',
     '-ffp-contract=off', # a loop's vector body and its scalar ends round alike
-  ],
+  ] + cpp.get_supported_arguments('-mprefer-vector-width=512'),
   override_options: ['optimization=3'],
   implicit_include_directories: false,
 )
