@@ -32,4 +32,5 @@ train = executable('train', train_main, dependencies: trainers_dep, link_languag
 if get_option('tests')
   subdir('tests')
   subdir('benchmarks')
+  subdir('examples')
 endif

@@ -75,6 +75,12 @@ TEST_F(Train, Fp8ResumesToTheSameBitsAndExportsOnlyTheModel) {
   EXPECT_EQ(shell(launcher() + " export runs/run again").status, 0);
 }
 
+TEST_F(Train, TheReferencePageIsWhatItPrints) {
+  const std::string page = std::filesystem::absolute("docs/config.md");
+  const Finished compared = shell(fmt::format("{} keys --markdown | diff - '{}'", launcher(), page));
+  EXPECT_EQ(compared.status, 0) << "run: build/train keys --markdown > docs/config.md\n" << compared.output;
+}
+
 TEST_F(Train, AnExportEvaluatesToTheRunsLastLoss) {
   ASSERT_EQ(train("checkpoint.export_hf=true").status, 0);
   const Finished run =
