@@ -27,9 +27,11 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
 /// silu(gate) * up, where the last dimension of x holds the gates and then the ups.
 Tensor swiglu(const Tensor& x);
 /// down(silu(gate x) * up x) + residual, where gate and up are [hidden, width], and down is [width, hidden].
-Tensor swiglu_mlp(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& down, const Tensor& residual = {});
+Tensor swiglu_mlp(const Tensor& x, const Tensor& gate, const Tensor& up, const Tensor& down,
+                  const Tensor& residual = {});
 /// linear(gelu_tanh(linear(x, up, up_bias)), down, down_bias), as wide as x. The biases may be absent.
-Tensor gelu_mlp(const Tensor& x, const Tensor& up, const Tensor& up_bias, const Tensor& down, const Tensor& down_bias, const LinearOptions& options = {});
+Tensor gelu_mlp(const Tensor& x, const Tensor& up, const Tensor& up_bias, const Tensor& down, const Tensor& down_bias,
+                const LinearOptions& options = {});
 
 /// Does nothing to x in evaluation. `residual`, if present, is added to the result.
 Tensor dropout(const Tensor& x, double probability, const Tensor& residual = {});

@@ -30,7 +30,14 @@ def config_words(workload: Path, overrides: list[str], folder: Path) -> list[str
     tokens = folder / "tokens.bin"
     tokens.write_bytes(array("I", random.Random(0).choices(range(int(sizes[-1])), k=1 << 21)))
     common = [f"data.train={tokens}", "data.token_dtype=uint32", f"run.dir={folder}/run", "training.steps=1000000"]
-    return [str(workload), *common, "optimizer.lr=1e-5", "logging.interval=1", "checkpoint.interval=1000000", *overrides]
+    return [
+        str(workload),
+        *common,
+        "optimizer.lr=1e-5",
+        "logging.interval=1",
+        "checkpoint.interval=1000000",
+        *overrides,
+    ]
 
 
 def time_train(command: list[str], warm_up: int) -> float:
@@ -71,12 +78,11 @@ def measure(args: argparse.Namespace, name: str, overrides: list[str], folder: P
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().split("\n")[warm_up:-1]]
 
     def mean(key: str) -> float:
-        return statistics.harmonic_mean([step.get(key, 0) for step in steps])
+        return statistics.harmonic_mean([float(step.get(key, 0)) for step in steps])
 
-    print(
-        f"{name:12} {mean('perf/tokens_per_sec'):11,.0f} tok/s   mfu {mean('perf/mfu'):5.1%}   "
-        f"{steps[-1]['mem/peak_gib']:5.1f} GiB   first step ended at {start:4.1f} s   loss {steps[-1]['train/loss']:.3f}"
-    )
+    speed = f"{mean('perf/tokens_per_sec'):11,.0f} tok/s   mfu {mean('perf/mfu'):5.1%}"
+    memory, loss = steps[-1]["mem/peak_gib"], steps[-1]["train/loss"]
+    print(f"{name:12} {speed}   {memory:5.1f} GiB   first step ended at {start:4.1f} s   loss {loss:.3f}")
     if args.profile:
         print_profile(folder / "run/trace-step3-rank0.json", args.profile > 1)
 

@@ -66,13 +66,13 @@ class Kernel {
 #endif
 
 /// Declares `cpu::name` and `cuda::name`, for the backends to define, and `kernels::name`, for ops to call.
-#define QUERN_KERNEL(name, ...)                                                \
-  namespace cpu {                                                              \
-  void name(__VA_ARGS__);                                                      \
-  }                                                                            \
-  namespace cuda {                                                             \
-  void name(__VA_ARGS__);                                                      \
-  }                                                                            \
-  namespace kernels {                                                          \
+#define QUERN_KERNEL(name, ...)                                                       \
+  namespace cpu {                                                                     \
+  void name(__VA_ARGS__);                                                             \
+  }                                                                                   \
+  namespace cuda {                                                                    \
+  void name(__VA_ARGS__);                                                             \
+  }                                                                                   \
+  namespace kernels {                                                                 \
   inline constexpr ::quern::Kernel name{#name, cpu::name, QUERN_IF_CUDA(cuda::name)}; \
   }

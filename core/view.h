@@ -29,7 +29,8 @@ struct View {
   // An absent view stays absent.
 
   View slice(int dim, int64_t begin, int64_t end) const {
-    return bytes ? View{bytes + begin * strides[dim] * size_of(dtype), dtype, shape.with(dim, end - begin), strides} : *this;
+    return bytes ? View{bytes + begin * strides[dim] * size_of(dtype), dtype, shape.with(dim, end - begin), strides}
+                 : *this;
   }
   /// A matrix as a stack of one.
   View stacked() const {

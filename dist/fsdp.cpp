@@ -20,6 +20,7 @@ Strategy strategy_for_stage(const Plan& plan, const ShardOptions& options) {
 Communicator& across_stages(const Mesh& mesh, const std::set<int>& stages) {
   const std::vector<int> pipeline = mesh.members({Axis::stage});
   std::vector<int> members;
+  members.reserve(stages.size());
   for (const int stage : stages) members.push_back(pipeline[stage]);
   return mesh.world().group(members, "reduce");
 }

@@ -10,13 +10,13 @@ namespace quern {
 
 Grouping Grouping::sort(const char* op, const Tensor& ids, int64_t groups, const GroupSizes& sizes) {
   const int64_t padding = std::min(groups, sizes.room) * (sizes.alignment - 1);
-  const int64_t rows = sizes.capacity > 0 ? groups * sizes.capacity : (sizes.room + padding) / sizes.alignment * sizes.alignment;
+  const int64_t rows =
+      sizes.capacity > 0 ? groups * sizes.capacity : (sizes.room + padding) / sizes.alignment * sizes.alignment;
   const int64_t most = std::max(ids.numel(), rows);
   require(most <= std::numeric_limits<int32_t>::max(), "{}: {} rows are too many to number in i32", op, most);
   const auto indices = [&](const Shape& shape) { return Tensor::empty(shape, DType::i32, ids.device()); };
   Grouping result{indices({groups}), indices({groups + 1}), indices(ids.shape()), indices({rows})};
-  kernels::sort_into_groups(raw::contiguous(ids), sizes, result.counts, result.starts, result.places,
-                            result.sources);
+  kernels::sort_into_groups(raw::contiguous(ids), sizes, result.counts, result.starts, result.places, result.sources);
   return result;
 }
 

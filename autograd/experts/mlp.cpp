@@ -41,7 +41,8 @@ Tensor expert_mlp(const Tensor& x, const Tensor& chosen, const Tensor& weights, 
   const int64_t pairs = max_rows > 0 ? std::min(max_rows, chosen.numel()) : chosen.numel();
   FeedForward layer{.x = cast(x, experts.gate.front().dtype()),
                     .down = experts.down,
-                    .grouping = Grouping::sort("expert_mlp", chosen, count, {.room = pairs, .alignment = group_alignment(x.device())}),
+                    .grouping = Grouping::sort("expert_mlp", chosen, count,
+                                               {.room = pairs, .alignment = group_alignment(x.device())}),
                     .routing_weights = cast(weights, DType::f32)};
   for (int64_t e = 0; e < count; ++e) layer.up.insert(layer.up.end(), {experts.gate[e], experts.up[e]});
   return layer.record("expert_mlp");

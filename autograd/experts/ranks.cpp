@@ -50,8 +50,7 @@ Tensor collect(const Tensor& y, const RankRoutes& routes) {
   require_rows("collect", y, routes.sources.numel());
   const Tensor x = Tensor::empty({routes.places.size(0), y.size(1)}, y.dtype(), y.device());
   grouping.collect(y, x);
-  return record("collect", {y}, x,
-                [grouping](const Tensor& dx, Slots dy) { dy[0]->add(grouping.spread(dx)); });
+  return record("collect", {y}, x, [grouping](const Tensor& dx, Slots dy) { dy[0]->add(grouping.spread(dx)); });
 }
 
 }  // namespace quern

@@ -98,7 +98,8 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
     const auto logits = [&](int64_t width) { return raw::slice(raw::slice(buffer, 0, 0, end - begin), 1, 0, width); };
     const Factor inputs = precision.prepare(Role::input, chunk(all_rows), {true, static_cast<bool>(dweight)});
     multiply(inputs, forward_factor, logits(forward_factor.rows.size(0)));
-    const Factor gradient = score(precision, logits(classes), chunk(list), chunk(losses), {static_cast<bool>(dx), static_cast<bool>(dweight)});
+    const Factor gradient = score(precision, logits(classes), chunk(list), chunk(losses),
+                                  {static_cast<bool>(dx), static_cast<bool>(dweight)});
     if (dx) multiply(gradient, backward_factor, chunk(raw::as_rows(dx)));
     if (dweight) multiply(transposed(gradient), transposed(inputs), dweight, begin > 0 ? dweight : Tensor());
   }

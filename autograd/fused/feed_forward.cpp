@@ -14,9 +14,11 @@ Tensor run(const char* op, FeedForward layer, const Tensor& x, const Tensor& res
   const std::vector<int64_t> widths = check_projection(op, x, layer.up, listed(layer.up_bias), layer.stored_transposed);
   const Tensor& up = layer.up.front();
   const Tensor& down = layer.down.front();
-  require(widths.back() == widths.front() && down && down.dtype() == up.dtype() && down.shape() == Shape{up.size(1), up.size(0)},
+  require(widths.back() == widths.front() && down && down.dtype() == up.dtype() &&
+              down.shape() == Shape{up.size(1), up.size(0)},
           "{}: the weights {}, {} and {} do not fit each other", op, up, layer.up.back(), down);
-  require(!layer.down_bias || layer.down_bias.shape() == Shape{x.size(-1)}, "{}: the bias {} does not fit the weight {}", op, layer.down_bias, down);
+  require(!layer.down_bias || layer.down_bias.shape() == Shape{x.size(-1)},
+          "{}: the bias {} does not fit the weight {}", op, layer.down_bias, down);
   require(x.numel() > 0 && up.numel() > 0, "{}: the input {} or the weight {} is empty", op, x, up);
 
   layer.x = cast(x, up.dtype());
@@ -35,7 +37,8 @@ Tensor swiglu(const Tensor& x) {
   kernels::activate(Unit::swiglu, {.a = rows}, {}, {}, {}, {.rows = raw::as_rows(y)});
   return record("swiglu", {x}, y, [x = Saved(rows), shape = x.shape()](const Tensor& dy, Slots dx) {
     const Tensor gradient = raw::empty_like(*x);
-    kernels::activate_backward(Unit::swiglu, {.a = raw::as_rows(raw::contiguous(dy))}, {}, *x, {.rows = gradient}, {}, {}, {});
+    kernels::activate_backward(Unit::swiglu, {.a = raw::as_rows(raw::contiguous(dy))}, {}, *x, {.rows = gradient}, {},
+                               {}, {});
     dx[0]->add(raw::reshape(gradient, shape));
   });
 }
@@ -44,8 +47,14 @@ Tensor swiglu_mlp(const Tensor& x, const Tensor& gate, const Tensor& up, const T
   return run("swiglu_mlp", {.unit = Unit::swiglu, .up = {gate, up}, .down = {down}}, x, residual);
 }
 
-Tensor gelu_mlp(const Tensor& x, const Tensor& up, const Tensor& up_bias, const Tensor& down, const Tensor& down_bias, const LinearOptions& options) {
-  const FeedForward layer{.unit = Unit::gelu_tanh, .up = {up}, .down = {down}, .up_bias = up_bias, .down_bias = down_bias, .stored_transposed = options.transposed};
+Tensor gelu_mlp(const Tensor& x, const Tensor& up, const Tensor& up_bias, const Tensor& down, const Tensor& down_bias,
+                const LinearOptions& options) {
+  const FeedForward layer{.unit = Unit::gelu_tanh,
+                          .up = {up},
+                          .down = {down},
+                          .up_bias = up_bias,
+                          .down_bias = down_bias,
+                          .stored_transposed = options.transposed};
   return run("gelu_mlp", layer, x, options.residual);
 }
 

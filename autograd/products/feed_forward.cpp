@@ -66,7 +66,9 @@ class Products {
   int64_t groups() const { return grouping_ ? grouping_->counts.numel() : 0; }
   int64_t width() const { return up_.out() / parts_of(unit_); }
   Tensor matrix(int64_t columns) const { return Tensor::empty({rows_, columns}, dtype_, device_); }
-  Factors<Tensor> factors(const Factor& a, const Factor& b) const { return {a.rows, b.rows, a.scale, b.scale, starts_}; }
+  Factors<Tensor> factors(const Factor& a, const Factor& b) const {
+    return {a.rows, b.rows, a.scale, b.scale, starts_};
+  }
   Factor room_for_value(Ways ways) const {
     return down_.precision().room(Role::input, {rows_, width()}, ways, [&] { return matrix(width()); });
   }
@@ -82,7 +84,8 @@ class Products {
   }
 
   /// A product, and the way back to a row for each token.
-  void project(const Factor& a, const Factor& b, const Tensor& out, const Tensor& addend, const Tensor& bias = {}) const {
+  void project(const Factor& a, const Factor& b, const Tensor& out, const Tensor& addend,
+               const Tensor& bias = {}) const {
     if (!grouping_) return multiply(a, b, out, addend, bias);
     const Tensor rows = matrix(out.size(1));
     multiply(a, b, rows, {}, {}, starts_);
@@ -103,10 +106,13 @@ class Products {
     const Factor dy = prepare(down_, Role::gradient, gradient, {true, any_wanted(down_slots)});
     const Factor value = room_for_value({.columns = any_wanted(down_slots)});
     const Factor dhidden = up_.precision().room(Role::gradient, hidden.shape(), needed, [&] { return hidden; });
-    const auto sums = [&](Slot slot, int64_t count) { return slots[slot] ? Tensor::empty({count}, DType::f32, device_) : Tensor(); };
+    const auto sums = [&](Slot slot, int64_t count) {
+      return slots[slot] ? Tensor::empty({count}, DType::f32, device_) : Tensor();
+    };
     const Tensor dbias = sums(up_bias_slot, up_.out());
     const Tensor dweights = sums(routing_slot, rows_);
-    kernels::activate_backward(unit_, factors(dy, down_.backward_factor()), row_weights_, hidden, dhidden, value, dbias, dweights);
+    kernels::activate_backward(unit_, factors(dy, down_.backward_factor()), row_weights_, hidden, dhidden, value, dbias,
+                               dweights);
 
     if (dbias) slots[up_bias_slot]->add(dbias);
     if (dweights) slots[routing_slot]->add(grouping_->collect_pairs(dweights));

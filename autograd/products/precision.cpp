@@ -33,7 +33,8 @@ Factor Precision::room(Role role, const Shape& shape, Ways ways, const std::func
   if (!fp8_) return {.rows = plain(), .scale = scale};
   const auto copy = [&](bool wanted, int64_t rows, int64_t columns) {
     const Shape padded = shape.with(-2, round_up(rows, fp8_alignment)).with(-1, round_up(columns, fp8_alignment));
-    return wanted ? Tensor::empty(padded, role == Role::gradient ? DType::e5m2 : DType::e4m3, scale.device()) : Tensor();
+    return wanted ? Tensor::empty(padded, role == Role::gradient ? DType::e5m2 : DType::e4m3, scale.device())
+                  : Tensor();
   };
   return {copy(ways.rows, shape[-2], shape[-1]), copy(ways.columns, shape[-1], shape[-2]), scale};
 }
@@ -52,7 +53,8 @@ Factor transposed(const Factor& x) {
   return {x.columns, x.rows, x.scale};
 }
 
-void multiply(const Factor& a, const Factor& b, const Tensor& y, const Tensor& addend, const Tensor& bias, const Tensor& starts) {
+void multiply(const Factor& a, const Factor& b, const Tensor& y, const Tensor& addend, const Tensor& bias,
+              const Tensor& starts) {
   if (starts || is_fp8(a.rows.dtype())) {
     kernels::product({a.rows, b.rows, a.scale, b.scale, starts}, bias, addend, y);
   } else {

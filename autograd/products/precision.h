@@ -55,6 +55,7 @@ class Precision {
 
 Factor transposed(const Factor& x);
 /// y = a b' + bias + addend, off the tape. With `starts`, see the kernel `product`.
-void multiply(const Factor& a, const Factor& b, const Tensor& y, const Tensor& addend = {}, const Tensor& bias = {}, const Tensor& starts = {});
+void multiply(const Factor& a, const Factor& b, const Tensor& y, const Tensor& addend = {}, const Tensor& bias = {},
+              const Tensor& starts = {});
 
 }  // namespace quern

@@ -24,7 +24,10 @@ Tensor stack_in_place(std::span<const Tensor> matrices, int64_t groups) {
 }  // namespace
 
 Projection::Projection(const Tensors& weights, int64_t groups, bool stored_transposed, Precision precision)
-    : weights_(weights.begin(), weights.end()), groups_(groups), stored_transposed_(stored_transposed), precision_(std::move(precision)) {
+    : weights_(weights.begin(), weights.end()),
+      groups_(groups),
+      stored_transposed_(stored_transposed),
+      precision_(std::move(precision)) {
   for (const Tensor& weight : weights) out_ += weight.size(stored_transposed ? 1 : 0);
   out_ /= std::max<int64_t>(groups, 1);
 }
@@ -63,7 +66,8 @@ void Projection::write_gradients(Slots slots, const Factor& dy, const Factor& x,
   if (groups_ > 0) return write_group_gradients(slots, dy_t, x_t, starts);
 
   const auto writer = [&](int64_t begin, int64_t end) {
-    return [&, part = Factor{.rows = raw::slice(dy_t.rows, 0, begin, end), .scale = dy_t.scale}](const Tensor& out, const Tensor& addend) {
+    return [&, part = Factor{.rows = raw::slice(dy_t.rows, 0, begin, end), .scale = dy_t.scale}](const Tensor& out,
+                                                                                                 const Tensor& addend) {
       multiply(stored_transposed_ ? x_t : part, stored_transposed_ ? part : x_t, out, addend);
     };
   };
@@ -91,12 +95,15 @@ void Projection::write_group_gradients(Slots slots, const Factor& dy_t, const Fa
   }
 }
 
-std::vector<int64_t> check_projection(const char* op, const Tensor& x, const Tensors& weights, const Tensors& biases, bool stored_transposed) {
-  require(!weights.empty() && (biases.empty() || biases.size() == weights.size()), "{}: {} weights and {} biases", op, weights.size(), biases.size());
+std::vector<int64_t> check_projection(const char* op, const Tensor& x, const Tensors& weights, const Tensors& biases,
+                                      bool stored_transposed) {
+  require(!weights.empty() && (biases.empty() || biases.size() == weights.size()), "{}: {} weights and {} biases", op,
+          weights.size(), biases.size());
   std::vector<int64_t> widths;
   for (const Tensor& weight : weights) {
     require_floating(op, weight);
-    require(weight.rank() == 2 && weight.dtype() == weights.front().dtype() && x.rank() > 0 && weight.size(stored_transposed ? 0 : 1) == x.size(-1),
+    require(weight.rank() == 2 && weight.dtype() == weights.front().dtype() && x.rank() > 0 &&
+                weight.size(stored_transposed ? 0 : 1) == x.size(-1),
             "{}: the input {} does not fit the weight {}", op, x, weight);
     const int64_t width = weight.size(stored_transposed ? 1 : 0);
     if (!biases.empty()) {
@@ -125,7 +132,8 @@ void write_bias_gradients(Slots slots, const std::vector<int64_t>& widths, const
     return [columns](const Tensor& out, const Tensor& addend) {
       if (addend && addend.storage() != out.storage()) raw::copy(addend, out);
       if (columns.numel() > 0) {
-        kernels::sum(raw::reshape(raw::contiguous(columns), columns.shape().inserted(0, 1)), raw::as_rows(out), static_cast<bool>(addend));
+        kernels::sum(raw::reshape(raw::contiguous(columns), columns.shape().inserted(0, 1)), raw::as_rows(out),
+                     static_cast<bool>(addend));
       } else if (!addend) {
         raw::fill(out, 0);
       }

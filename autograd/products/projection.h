@@ -36,7 +36,8 @@ class Projection {
 };
 
 /// Checks that x[..., in] fits the weights and their biases, of which there may be none. Gives each one's width.
-std::vector<int64_t> check_projection(const char* op, const Tensor& x, const Tensors& weights, const Tensors& biases, bool stored_transposed);
+std::vector<int64_t> check_projection(const char* op, const Tensor& x, const Tensors& weights, const Tensors& biases,
+                                      bool stored_transposed);
 
 bool any_wanted(Slots slots);
 /// Of biases that lie side by side; absent if there are none.

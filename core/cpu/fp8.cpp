@@ -10,8 +10,8 @@ namespace quern::cpu {
 namespace {
 
 struct Format {
-  static constexpr uint8_t sign = 0x80;
-  static constexpr uint8_t not_a_number = 0x7f;
+  static constexpr int sign = 0x80;
+  static constexpr int not_a_number = 0x7f;
   int mantissa_bits;
   int min_exponent;
   float max;
@@ -65,9 +65,11 @@ void write_codes(const Shape& shape, const Operand<Out>& y, Value value) {
 Decoded::Decoded(const In& x, const In& scale) : view_(x) {
   if (!is_fp8(x.dtype)) return;
   std::array<float, 256> table{};
-  for (size_t code = 0; code < table.size(); ++code) table[code] = Format::of(x.dtype).decode(code) * scale.data<Fp8Scale>()->inverse;
+  for (size_t code = 0; code < table.size(); ++code)
+    table[code] = Format::of(x.dtype).decode(code) * scale.data<Fp8Scale>()->inverse;
   values_.resize(x.numel());
-  std::transform(x.data<uint8_t>(), x.data<uint8_t>() + x.numel(), values_.begin(), [&](uint8_t code) { return table[code]; });
+  std::transform(x.data<uint8_t>(), x.data<uint8_t>() + x.numel(), values_.begin(),
+                 [&](uint8_t code) { return table[code]; });
   view_ = {reinterpret_cast<const std::byte*>(values_.data()), DType::f32, x.shape, x.strides};
 }
 

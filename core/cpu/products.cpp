@@ -33,7 +33,8 @@ void product(Factors<In> factors, In bias, In addend, Out y) {
   for (int64_t group = 0; factors.starts && group < b.shape[0]; ++group) {
     const int64_t begin = start_of(factors.starts, group);
     const int64_t end = start_of(factors.starts, group + 1);
-    if (begin < end) matmul(a.slice(1, begin, end), b.slice(0, group, group + 1), {}, {}, y.stacked().slice(1, begin, end));
+    if (begin < end)
+      matmul(a.slice(1, begin, end), b.slice(0, group, group + 1), {}, {}, y.stacked().slice(1, begin, end));
   }
 }
 
@@ -75,7 +76,8 @@ void activate(Unit unit, Factors<In> factors, In bias, In weights, Out hidden, O
   output.store();
 }
 
-void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Operand<Out> dhidden, Operand<Out> y, Out dbias, Out dweights) {
+void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Operand<Out> dhidden, Operand<Out> y,
+                       Out dbias, Out dweights) {
   const int64_t rows = rows_in_use(factors, hidden.shape[0]);
   if (rows == 0) return;
   const int64_t width = hidden.shape[1] / parts_of(unit);
@@ -94,7 +96,9 @@ void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Op
     const float* x = input.at(row * U::parts * width);
     const float* grad = incoming.at(row * width);
     const float weight = weights ? weights.data<float>()[row] : 1;
-    if (dweights) dweights.data<float>()[row] = sum_of(width, [=](int64_t i) { return grad[i] * U::value(parts_at<U>(x, width, i)); });
+    if (dweights)
+      dweights.data<float>()[row] =
+          sum_of(width, [=](int64_t i) { return grad[i] * U::value(parts_at<U>(x, width, i)); });
     float* dx = outgoing.row(row);
     float* value = values.row(row);
 #pragma omp simd

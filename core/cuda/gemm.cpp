@@ -71,8 +71,7 @@ struct Matrix {
   int64_t span_bytes() const { return ((batch - 1) * batch_stride + columns * leading) * size_of(dtype); }
 
   void describe(cublasLtMatrixLayoutOpaque_t& layout) const {
-    check_blas(
-        cublasLtMatrixLayoutInit(&layout, type_of(dtype), rows, columns, leading));
+    check_blas(cublasLtMatrixLayoutInit(&layout, type_of(dtype), rows, columns, leading));
     set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
     set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch_stride);
   }
@@ -101,7 +100,8 @@ class Call {
     if (is_fp8(gemm.a.dtype)) {
       // Left to themselves, the tensor cores keep about 14 bits of an FP8 sum, which is too few for a long one.
       constexpr int64_t max_fast_terms = 16384;
-      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(gemm.a.shape[2] <= max_fast_terms));
+      set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+          static_cast<int8_t>(gemm.a.shape[2] <= max_fast_terms));
       set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b_scale.bytes);
       set(cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a_scale.bytes);
     }

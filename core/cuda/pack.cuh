@@ -59,7 +59,7 @@ QUERN_DEVICE Pack<T, n> make_pack(F value) {
 #pragma unroll
   for (int w = 0; w < Pack<T, n>::word_count; ++w) {
     if constexpr (Pack<T, n>::narrow) {
-      const __nv_bfloat162 pair = __floats2bfloat162_rn(value(2 * w), value(2 * w + 1));
+      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(value(2 * w), value(2 * w + 1));
       memcpy(&pack.words[w], &pair, sizeof(pair));
     } else if constexpr (std::is_same_v<T, float>) {
       pack.words[w] = __float_as_uint(value(w));

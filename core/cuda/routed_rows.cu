@@ -42,7 +42,8 @@ template <class T>
 __global__ void clear_padding_kernel(Packs<T> packs, const int32_t* sources, T* rows) {
   const int64_t row = thread_index() / warp_size;
   if (row >= packs.rows || sources[row] >= 0) return;
-  for (int64_t column = threadIdx.x % warp_size * pack_size<T>; column < packs.width; column += warp_size * pack_size<T>) {
+  for (int64_t column = threadIdx.x % warp_size * pack_size<T>; column < packs.width;
+       column += warp_size * pack_size<T>) {
     store(rows + row * packs.width + column, packs.width - column, Pack<T>{});
   }
 }
@@ -86,7 +87,8 @@ void spread_rows(In x, In places, Out rows) {
 void clear_padding(In sources, Out rows) {
   with_float_type(rows.dtype, [&]<class T>(T) {
     const Packs<T> packs(rows.shape);
-    clear_padding_kernel<<<blocks_for(packs.rows * warp_size), block_size, 0, stream()>>>(packs, sources.data<int32_t>(), rows.data<T>());
+    clear_padding_kernel<<<blocks_for(packs.rows * warp_size), block_size, 0, stream()>>>(
+        packs, sources.data<int32_t>(), rows.data<T>());
   });
 }
 

@@ -79,8 +79,8 @@ struct Sort {
   QUERN_PORTABLE int64_t chunks() const { return ceil_div(count, chunk); }
   QUERN_DEVICE int32_t& run(int64_t group, int64_t element) const { return runs[group * chunks() + element / chunk]; }
   QUERN_DEVICE auto before() const {
- return [this](int64_t group) -> int64_t { return run(group, 0); };
-}
+    return [this](int64_t group) -> int64_t { return run(group, 0); };
+  }
 };
 
 /// Leaves each element's position within its run in `places`, or -1.
@@ -164,8 +164,7 @@ void add_counts(In counts, Out total) {
 }
 
 void sort_into_groups(In ids, GroupSizes sizes, Out counts, Out starts, Out places, Out sources) {
-  Sort sort{ids.data<int32_t>(),   ids.numel(), counts.numel(), sizes, nullptr,
-            places.data<int32_t>()};
+  Sort sort{ids.data<int32_t>(), ids.numel(), counts.numel(), sizes, nullptr, places.data<int32_t>()};
   const int64_t runs = sort.groups * sort.chunks() + 1;
   sort.runs = scratch<int32_t>(runs);
   set_bytes(sort.runs, runs, 0);
@@ -176,7 +175,8 @@ void sort_into_groups(In ids, GroupSizes sizes, Out counts, Out starts, Out plac
   check(cub::DeviceScan::ExclusiveSum(nullptr, bytes, sort.runs, runs, stream()));
   check(cub::DeviceScan::ExclusiveSum(scratch_bytes(static_cast<int64_t>(bytes)), bytes, sort.runs, runs, stream()));
   starts_kernel<<<1, warp_size, 0, stream()>>>(sort, counts.data<int32_t>(), starts.data<int32_t>());
-  place_kernel<<<blocks_for(sort.count), block_size, 0, stream()>>>(sort, starts.data<int32_t>(), sources.data<int32_t>());
+  place_kernel<<<blocks_for(sort.count), block_size, 0, stream()>>>(sort, starts.data<int32_t>(),
+                                                                    sources.data<int32_t>());
 }
 
 void find_owners(In chosen, int64_t experts_per_rank, Out needs) {

@@ -27,7 +27,8 @@ struct Factors {
 
   template <class F>
   auto map(F function) const {
-    return Factors<decltype(function(a))>{function(a), function(b), function(a_scale), function(b_scale), function(starts)};
+    return Factors<decltype(function(a))>{function(a), function(b), function(a_scale), function(b_scale),
+                                          function(starts)};
   }
 };
 
@@ -70,6 +71,7 @@ constexpr int64_t parts_of(Unit unit) { return unit == Unit::swiglu ? SwigluUnit
 QUERN_KERNEL(activate, Unit unit, Factors<In> factors, In bias, In weights, Out hidden, Operand<Out> y)
 /// The product is y's gradient. From it come the gradients of `hidden`, which dhidden's rows may overwrite, and of a
 /// GELU's bias or a SwiGLU's weights, f32 and optional. y is found again, so that forward need not keep it.
-QUERN_KERNEL(activate_backward, Unit unit, Factors<In> factors, In weights, In hidden, Operand<Out> dhidden, Operand<Out> y, Out dbias, Out dweights)
+QUERN_KERNEL(activate_backward, Unit unit, Factors<In> factors, In weights, In hidden, Operand<Out> dhidden,
+             Operand<Out> y, Out dbias, Out dweights)
 
 }  // namespace quern

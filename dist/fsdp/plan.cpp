@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include <quern/dist/fsdp/plan.h>
 #include <quern/dist/pipeline/partition.h>
@@ -106,7 +107,7 @@ Plan make_plan(ModuleBase& model, const Mesh& mesh, const ShardOptions& options)
     const auto holds_all = [&](const ModuleBase* unit) {
       return std::ranges::all_of(modules, [&](const ModuleBase* module) { return is_inside(module, unit); });
     };
-    entry.unit = plan.units.rend() - std::find_if(plan.units.rbegin(), plan.units.rend(), holds_all) - 1;
+    entry.unit = std::ranges::find_if(plan.units | std::views::reverse, holds_all).base() - plan.units.begin() - 1;
   }
   return plan;
 }

@@ -36,7 +36,7 @@ struct Training {
 
   /// This rank's share.
   nn::Batch share_of(const nn::Batch& whole) const;
-  dist::StepReport train_on(const nn::Batch& whole) { return (*step)(share_of(whole)).read(); }
+  dist::StepReport train_on(const nn::Batch& whole) const { return (*step)(share_of(whole)).read(); }
 
   Override<bool> stress;
   std::unique_ptr<nn::Model> model;

@@ -52,10 +52,21 @@ std::string config_reference() {
     return fmt::format("## {}\n\n{}| key | default | value | meaning |\n| --- | --- | --- | --- |\n", section,
                        section == "model" ? fmt::format("{}\n\n", model_note) : "");
   };
-  return describe({}, heading, [](const Key& key) {
-    return fmt::format("| `{}` | {} | {} | {} |\n", key.path,
-                       key.has_default() ? "`" + key.fallback + "`" : key.fallback, key.expects, key.help);
-  });
+  constexpr const char* introduction = R"(# Config reference
+
+```
+build/train CONFIG.yaml [MORE.yaml ...] [section.key=value ...]
+```
+
+Later files win over earlier ones, and overrides over all; an override's value is YAML. Relative paths start at the
+working folder. `train` exits with 0 when it is done or has stopped cleanly, 2 for a bad config or input, and 1 for any
+other failure. `train keys --markdown` prints this page.
+
+)";
+  return introduction + describe({}, heading, [](const Key& key) {
+           return fmt::format("| `{}` | {} | {} | {} |\n", key.path,
+                              key.has_default() ? "`" + key.fallback + "`" : key.fallback, key.expects, key.help);
+         });
 }
 
 }  // namespace quern::trainers

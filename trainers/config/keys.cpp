@@ -28,7 +28,7 @@ Key key(const char* path, Field& field, const KeyType& type, std::string_view fa
         std::optional<OptimizerType> optimizer = std::nullopt) {
   const auto read = [&field, type](const Value& value) {
     const auto parsed = type.read(value);
-    if (parsed) field = *parsed;
+    if (parsed) field = typename KeyType::Type(*parsed);
     return parsed.has_value();
   };
   const auto write = [&field, type]() -> std::optional<std::string> {

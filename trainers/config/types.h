@@ -94,9 +94,12 @@ struct Text {
   static std::string write(const std::string& text) { return quote(text); }
 };
 
-struct Path : Text {
+struct Path {
   using Type = std::filesystem::path;
+  Text text;
 
+  std::string expects() const { return text.expects(); }
+  static std::string write(const Type& path) { return Text::write(path); }
   std::optional<Type> read(const Value& value) const {
     const char* home = std::getenv("HOME");
     if (value.text.starts_with("~/") && home != nullptr) return home + value.text.substr(1);

@@ -30,9 +30,11 @@ struct Lines {
 
   QUERN_DEVICE void copy_to(Panel& panel, int64_t first_line, int64_t first_k, int64_t terms) const {
     for (unsigned i = threadIdx.x; i < tile * depth; i += block_size) {
-      const int64_t line = x.strides[-1] == 1 ? i / depth : i % tile;  // neighbouring threads read neighbouring elements
+      const int64_t line =
+          x.strides[-1] == 1 ? i / depth : i % tile;  // neighbouring threads read neighbouring elements
       const int64_t step = x.strides[-1] == 1 ? i % depth : i / tile;
-      panel[step][line] = first_line + line < count && first_k + step < terms ? at(first_line + line, first_k + step) : 0;
+      panel[step][line] =
+          first_line + line < count && first_k + step < terms ? at(first_line + line, first_k + step) : 0;
     }
   }
 };
@@ -40,7 +42,8 @@ struct Lines {
 QUERN_DEVICE unsigned row_of(int sum) { return threadIdx.x / threads_across + sum / per_thread * threads_across; }
 QUERN_DEVICE unsigned column_of(int sum) { return threadIdx.x % threads_across + sum % per_thread * threads_across; }
 
-QUERN_DEVICE Floats<per_thread * per_thread> multiply_tile(const Lines& a, const Lines& b, int64_t top, int64_t left, int64_t terms) {
+QUERN_DEVICE Floats<per_thread * per_thread> multiply_tile(const Lines& a, const Lines& b, int64_t top, int64_t left,
+                                                           int64_t terms) {
   __shared__ Panel rows;
   __shared__ Panel columns;
   Floats<per_thread * per_thread> sums{};
@@ -88,7 +91,8 @@ __global__ void multiply_kernel(Factors<In> factors, bool accumulate, Out y) {
 void multiply_groups_portably(const Factors<In>& factors, bool accumulate, const Out& y) {
   const int64_t tiles = ceil_div(y.shape[-2], tile) * ceil_div(y.shape[-1], tile);
   const dim3 grid(std::min<int64_t>(tiles, int64_t{2} * properties().multiProcessorCount), factors.starts.numel() - 1);
-  with_float_type(y.dtype, [&]<class T>(T) { multiply_kernel<T><<<grid, block_size, 0, stream()>>>(factors, accumulate, y); });
+  with_float_type(y.dtype,
+                  [&]<class T>(T) { multiply_kernel<T><<<grid, block_size, 0, stream()>>>(factors, accumulate, y); });
 }
 
 }  // namespace quern::cuda

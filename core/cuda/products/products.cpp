@@ -14,7 +14,8 @@ void product(Factors<In> factors, In bias, In addend, Out y) {
   const In a = factors.a.slice(0, 0, y.shape[0]).stacked();
   const In b = factors.b.slice(0, 0, y.shape[1]).stacked().transposed();
   if (!is_fp8(a.dtype)) return matmul(a, b, bias, addend.stacked(), y.stacked());
-  Gemm{a, b, bias, addend.stacked(), y.stacked(), factors.a_scale, factors.b_scale}.run(scratch_bytes(Gemm::workspace_bytes));
+  Gemm{a, b, bias, addend.stacked(), y.stacked(), factors.a_scale, factors.b_scale}.run(
+      scratch_bytes(Gemm::workspace_bytes));
 }
 
 void product_by_group(Factors<In> factors, bool accumulate, Out y) {

@@ -8,17 +8,21 @@ namespace {
 
 /// `used_rows` is absent, or the end of the last group.
 template <class Sweep>
-__global__ void __launch_bounds__(Patch::threads) sweep_kernel(const __grid_constant__ Sweep sweep, const typename Sweep::T* product, int64_t rows, const int32_t* used_rows) {
+__global__ void __launch_bounds__(Patch::threads)
+    sweep_kernel(const __grid_constant__ Sweep sweep, const typename Sweep::T* product, int64_t rows,
+                 const int32_t* used_rows) {
   const Patch patch = own_patch(used_rows ? *used_rows : rows, sweep.width);
   sweep(patch, [&](int r, int part) {
-    return Sweep::Access::read(product + ((patch.row + r) * Sweep::parts + part) * sweep.width + patch.column, patch.count(r));
+    return Sweep::Access::read(product + ((patch.row + r) * Sweep::parts + part) * sweep.width + patch.column,
+                               patch.count(r));
   });
 }
 
 template <class Sweep>
 void run(const Sweep& sweep, const In& product, const In& starts) {
   const int32_t* used_rows = starts ? starts.data<int32_t>() + starts.numel() - 1 : nullptr;
-  sweep_kernel<<<strips_in(product.shape[0], sweep.width), Patch::threads, 0, stream()>>>(sweep, product.data<typename Sweep::T>(), product.shape[0], used_rows);
+  sweep_kernel<<<strips_in(product.shape[0], sweep.width), Patch::threads, 0, stream()>>>(
+      sweep, product.data<typename Sweep::T>(), product.shape[0], used_rows);
 }
 
 /// Calls `function` with the runs, and with the codes of values and of gradients.
@@ -36,17 +40,23 @@ void with_types(const In& x, int64_t width, bool aligned, bool fp8, F function) 
 void activate(Unit unit, Factors<In> factors, In bias, In weights, Out hidden, Operand<Out> y) {
   const In source = factors.b ? as_input(hidden) : factors.a;
   const int64_t width = source.shape[1] / parts_of(unit);
-  const bool fusable = factors.b && has_whole_runs(hidden) && width % Patch::size == 0 && (!bias || has_whole_runs(bias));
-  if (fusable && hopper::activate(unit, factors, source.shape[0], {width, bias.bytes, weights.data<float>(), hidden.bytes, Target(y)})) return;
+  const bool fusable =
+      factors.b && has_whole_runs(hidden) && width % Patch::size == 0 && (!bias || has_whole_runs(bias));
+  if (fusable && hopper::activate(unit, factors, source.shape[0],
+                                  {width, bias.bytes, weights.data<float>(), hidden.bytes, Target(y)}))
+    return;
 
   if (factors.b) product(factors, bias, {}, hidden);
   const ActivateArguments arguments{width, nullptr, weights.data<float>(), nullptr, Target(y)};
   with_unit(unit, [&]<class U>(U) {
-    with_types(source, width, true, is_fp8(y.rows.dtype), [&]<class R, class Code>(R, Code, auto) { run(Activate<U, R, Code>{arguments}, source, factors.starts); });
+    with_types(source, width, true, is_fp8(y.rows.dtype), [&]<class R, class Code>(R, Code, auto) {
+      run(Activate<U, R, Code>{arguments}, source, factors.starts);
+    });
   });
 }
 
-void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Operand<Out> dhidden, Operand<Out> y, Out dbias, Out dweights) {
+void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Operand<Out> dhidden, Operand<Out> y,
+                       Out dbias, Out dweights) {
   const int64_t rows = hidden.shape[0];
   const int64_t width = hidden.shape[1] / parts_of(unit);
   const int64_t warps_down = ceil_div(rows, rows_per_warp);
@@ -63,15 +73,17 @@ void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Op
   if (!fusable || !hopper::activate_backward(unit, factors, rows, arguments)) {
     In dy = factors.a;
     if (factors.b) {
-      std::byte* room = y.rows && !is_fp8(y.rows.dtype) ? y.rows.bytes : scratch_bytes(rows * width * size_of(hidden.dtype));
+      std::byte* room =
+          y.rows && !is_fp8(y.rows.dtype) ? y.rows.bytes : scratch_bytes(rows * width * size_of(hidden.dtype));
       const Out result{room, hidden.dtype, {rows, width}, {width, 1}};
       product(factors, {}, {}, result);
       dy = as_input(result);
     }
     with_unit(unit, [&]<class U>(U) {
-      with_types(hidden, width, has_whole_runs(dy), is_fp8(factors.a.dtype), [&]<class R, class Code, class GradientCode>(R, Code, GradientCode) {
-        run(ActivateBackward<U, R, Code, GradientCode>{arguments}, dy, factors.starts);
-      });
+      with_types(hidden, width, has_whole_runs(dy), is_fp8(factors.a.dtype),
+                 [&]<class R, class Code, class GradientCode>(R, Code, GradientCode) {
+                   run(ActivateBackward<U, R, Code, GradientCode>{arguments}, dy, factors.starts);
+                 });
     });
   }
   if (dbias) sum_partials(arguments.bias_partials, warps_down, dbias);

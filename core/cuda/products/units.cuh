@@ -69,7 +69,9 @@ struct Activate : ActivateArguments {
       for (int part = 0; part < parts; ++part) {
         typename R::Run& run = x[r][part];
         if (bias) run = make_pack<T, Patch::size>([&](int i) { return run[i] + biases[part][i]; });
-        if (hidden) R::write(reinterpret_cast<T*>(hidden) + ((patch.row + r) * parts + part) * width + patch.column, patch.count(r), run);
+        if (hidden)
+          R::write(reinterpret_cast<T*>(hidden) + ((patch.row + r) * parts + part) * width + patch.column,
+                   patch.count(r), run);
       }
       Values values;
 #pragma unroll
@@ -101,7 +103,8 @@ struct ActivateBackward : BackwardArguments {
 #pragma unroll
     for (int r = 0; r < Patch::size; ++r) {
 #pragma unroll
-      for (int part = 0; part < U::parts; ++part) x[r][part] = R::read(hidden_at(patch.row + r, part, patch.column), patch.count(r));
+      for (int part = 0; part < U::parts; ++part)
+        x[r][part] = R::read(hidden_at(patch.row + r, part, patch.column), patch.count(r));
       dy[r] = product(r, 0);
     }
     const Values factors = row_weights(weights, patch);
@@ -155,7 +158,8 @@ struct ActivateBackward : BackwardArguments {
   QUERN_DEVICE void store_weight_partials(const Patch& patch, Values sums) const {
     sum_lanes(sums, 1, Patch::across);
     const int count = patch.column % Patch::strip_columns == 0 && patch.columns > 0 ? patch.rows : 0;
-    store(weight_partials + patch.column / Patch::strip_columns * all_rows + patch.row, count, Runs<float, false>::round(sums));
+    store(weight_partials + patch.column / Patch::strip_columns * all_rows + patch.row, count,
+          Runs<float, false>::round(sums));
   }
 };
 
