@@ -83,8 +83,8 @@ Optimizer::Optimizer(const Parameters& parameters, const Common& common) : commo
 
   const Device device = parameters_.front().shard().master.device();
   for (Run& run : runs_) {
-    if (!common.moments.empty()) run.m = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
-    if (common.moments.size() > 1) run.v = Tensor::zeros(run.shard.master.shape(), DType::f32, device);
+    if (!common.moments.empty()) run.m = Tensor::zeros(run.shard.master.shape(), common.moment_dtype, device);
+    if (common.moments.size() > 1) run.v = Tensor::zeros(run.shard.master.shape(), common.moment_dtype, device);
   }
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& master = parameters_[i].shard().master;
@@ -154,7 +154,8 @@ AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options)
                              options.schedule,
                              {"exp_avg", "exp_avg_sq"},
                              options.beta1,
-                             options.beta2}),
+                             options.beta2,
+                             options.compact ? DType::bf16 : DType::f32}),
       options_(options) {
   require_fraction("beta1", options.beta1);
   require_fraction("beta2", options.beta2);

@@ -67,6 +67,7 @@ class Optimizer {
     std::vector<std::string> moments;
     double beta1 = 0;
     double beta2 = 0;
+    DType moment_dtype = DType::f32;
   };
   /// Shards that follow each other in memory and are treated alike, so that one launch updates them.
   struct Run {
@@ -97,6 +98,8 @@ struct AdamWOptions {
   double weight_decay = 0.1;
   double max_grad_norm = 0;  ///< of all gradients together, over all processes; 0 for no clipping
   Schedule schedule;
+  /// Keeps both moments in bf16, rounded stochastically: 4 bytes for each weight, and not 8.
+  bool compact = false;
 };
 
 class AdamW final : public Optimizer {

@@ -29,7 +29,7 @@ Bytes whole_model(const Setup& setup, Device device) {
     bytes.weights += parameter.shape().numel() * (precision_on(device, setup.config) == DType::f32 ? 4 : 6);
     bytes.gradients += parameter.trainable() ? 4 * parameter.shape().numel() : 0;
   }
-  bytes.optimizer = moments * bytes.gradients;
+  bytes.optimizer = moments * bytes.gradients / (optimizer.compact ? 2 : 1);
   return bytes;
 }
 
@@ -55,12 +55,19 @@ std::string how_to_spread(const ParallelismConfig& parallelism) {
   return parallelism.dp_replicate > 1 ? "lower parallelism.dp_replicate" : "run on more ranks";
 }
 
+std::string how_to_hold_less(const Config& config) {
+  const bool can_compact = config.optimizer.type == OptimizerType::adamw && !config.optimizer.compact;
+  return how_to_spread(config.parallelism) + (can_compact ? ", or set optimizer.compact: true" : "");
+}
+
 std::string how_to_shrink(const Trainer& trainer) {
   const int64_t microbatch = ceil_div(trainer.samples(), trainer.microbatches());
-  const bool recomputes = trainer.config().training.recompute == Recompute::full;
-  if (microbatch == 1) return recomputes ? "lower data.seq_len" : "set training.recompute: full";
-  return fmt::format("set training.micro_batch_size below {}{}", microbatch,
-                     recomputes ? "" : ", or training.recompute: full");
+  const Recompute recompute = trainer.config().training.recompute;
+  const std::string smaller =
+      microbatch == 1 ? "lower data.seq_len" : fmt::format("set training.micro_batch_size below {}", microbatch);
+  if (recompute == Recompute::full) return smaller;
+  return fmt::format("{}, or set training.recompute: {}", smaller,
+                     recompute == Recompute::none ? "selective or full" : "full");
 }
 
 /// `explain` gets the bytes that were in tensors.
@@ -81,7 +88,7 @@ std::unique_ptr<Trainer> make_trainer(Setup setup, const dist::World& world) {
   const std::string explanation = fmt::format(
       "  before any activation, the whole model takes: {}\n  to hold less of it on a rank, {}; to train less of it, "
       "set model.freeze",
-      describe(whole_model(setup, world.device())), how_to_spread(setup.config.parallelism));
+      describe(whole_model(setup, world.device())), how_to_hold_less(setup.config));
   std::unique_ptr<Trainer> trainer;
   on_out_of_memory(
       world.device(), [&] { trainer = std::make_unique<Trainer>(std::move(setup), world); },
@@ -95,7 +102,7 @@ void explaining_memory(const Trainer& trainer, const std::function<void()>& work
     return fmt::format(
         "  it went to: {}, activations and the rest {}\n  for fewer activations, {}; for less of the others, {}",
         describe(held), gib(used - held.weights - held.gradients - held.optimizer), how_to_shrink(trainer),
-        how_to_spread(trainer.config().parallelism));
+        how_to_hold_less(trainer.config()));
   });
 }
 

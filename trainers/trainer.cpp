@@ -66,7 +66,7 @@ std::unique_ptr<nn::Optimizer> make_optimizer(const Setup& setup) {
                                      nn::SgdOptions{given.lr, given.momentum, given.weight_decay, clip, schedule});
   }
   return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{given.lr, given.betas[0], given.betas[1], given.eps,
-                                                                  given.weight_decay, clip, schedule});
+                                                                  given.weight_decay, clip, schedule, given.compact});
 }
 
 }  // namespace

@@ -2,9 +2,11 @@
 // and then one pass over each run of parameters clips, updates and writes the compute copy.
 #pragma once
 
+#include <bit>
 #include <cmath>
 
 #include <quern/core/kernel.h>
+#include <quern/core/kernels/philox.h>
 #include <quern/core/portable.h>
 #include <quern/core/schedule.h>
 
@@ -79,10 +81,37 @@ struct SgdRule {
   }
 };
 
+/// Rounds moments to bf16, up or down with the odds that keep their mean: the nearest value would lose every change
+/// below 1 in 512, and stall a moment that forgets slowly. The draws depend on the update and the place in the run
+/// alone, so replicas, replays and resumed runs all make the same ones.
+class MomentRounding {
+ public:
+  /// The neighbours that one Philox block decides.
+  static constexpr int size = 4;
+
+  /// For the elements from `first`, a multiple of `size`.
+  QUERN_PORTABLE MomentRounding(const UpdateState& state, int64_t first)
+      : draws_(philox(key, first / size, state.updates)) {}
+
+  QUERN_PORTABLE void operator()(int lane, float& m, float& v) const {
+    m = rounded(m, draws_[lane] & 0xffffU);
+    v = rounded(v, draws_[lane] >> 16U);
+  }
+
+ private:
+  static constexpr uint64_t key = 1;
+
+  QUERN_PORTABLE static float rounded(float x, uint32_t draw) {
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(x) + draw) & 0xffff0000U);
+  }
+
+  RandomBits draws_;
+};
+
 QUERN_KERNEL(plan_update, UpdatePolicy policy, In sum_of_squares, Out state)
 
 /// Flat f32 tensors at any alignment. An absent moment counts as 0; `compute` is an optional bf16 copy of the weights.
-/// Nothing is written if the step is skipped.
+/// AdamW's moments may both be bf16 instead. Nothing is written if the step is skipped.
 QUERN_KERNEL(adamw, AdamWRule rule, In state, In grad, Out weights, Out m, Out v, Out compute)
 QUERN_KERNEL(sgd, SgdRule rule, In state, In grad, Out weights, Out m, Out compute)
 

@@ -1,5 +1,6 @@
 #include <quern/core/io/safetensors.h>
 #include <quern/core/launch.h>
+#include <quern/core/portable.h>
 #include <quern/core/runtime/runtime.h>
 #include <quern/dist/checkpoint/snapshot.h>
 
@@ -7,7 +8,19 @@ namespace quern::dist::checkpoint {
 namespace {
 
 /// Pinning holds up the process's other CUDA calls, so it is done in parts of about this size.
-constexpr int64_t slab_elements = int64_t{1} << 24;
+constexpr int64_t slab_bytes = int64_t{1} << 26;
+
+int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
+int64_t room_for(const Tensor& x) { return round_up(bytes_of(x), sizeof(float)); }
+
+/// Files hold f32 alone, so that an optimizer can read them whatever it keeps its moments in.
+std::span<const float> as_floats(std::span<const std::byte> bytes, DType dtype, std::vector<float>& spare) {
+  const size_t count = bytes.size() / size_of(dtype);
+  if (dtype == DType::f32) return {reinterpret_cast<const float*>(bytes.data()), count};
+  const std::span narrow(reinterpret_cast<const BFloat16*>(bytes.data()), count);
+  spare = std::vector<float>(narrow.begin(), narrow.end());
+  return spare;
+}
 
 }  // namespace
 
@@ -20,16 +33,16 @@ Snapshot::Snapshot(const std::vector<Holding>& holdings, Device device) : device
 
 void Snapshot::prepare() {
   for (auto part = parts_.begin(); part != parts_.end();) {
-    int64_t count = 0;
+    int64_t bytes = 0;
     auto end = part;
-    while (end != parts_.end() && count < slab_elements) count += end++->source.numel();
+    while (end != parts_.end() && bytes < slab_bytes) bytes += room_for(end++->source);
     try {
-      slabs_.push_back(runtime::Runtime::of(device_).backend().allocate_on_host(count * sizeof(float)));
+      slabs_.push_back(runtime::Runtime::of(device_).backend().allocate_on_host(bytes));
     } catch (const std::exception& error) {
       fail("out of host memory for the copy of this rank's shard that a checkpoint needs: {}", error.what());
     }
-    for (auto* next = reinterpret_cast<float*>(slabs_.back().get()); part != end; next += part++->copy.size())
-      part->copy = {next, static_cast<size_t>(part->source.numel())};
+    for (std::byte* next = slabs_.back().get(); part != end; next += room_for(part++->source))
+      part->copy = {next, static_cast<size_t>(bytes_of(part->source))};
   }
 }
 
@@ -41,8 +54,7 @@ std::shared_future<void> Snapshot::take() const {
   for (const Part& part : parts_) {
     require(!part.copy.empty(), "a checkpoint cannot be saved, since there was no host memory for it");
     Launch launch("snapshot");
-    const std::span<std::byte> to = std::as_writable_bytes(part.copy);
-    launch.submit(runtime.backend().download({launch.read(part.source).bytes, to.size()}, to.data()));
+    launch.submit(runtime.backend().download({launch.read(part.source).bytes, part.copy.size()}, part.copy.data()));
   }
   // Waiting through the runtime would keep the training thread from launching.
   const auto done = std::make_shared<std::promise<void>>();
@@ -55,16 +67,18 @@ SavedTensors Snapshot::write(const std::filesystem::path& file) const {
   if (parts_.empty()) return {};
   std::vector<safetensors::Entry> entries;
   entries.reserve(parts_.size());
-  for (const Part& part : parts_) entries.push_back({part.name, {std::ssize(part.copy)}});
+  for (const Part& part : parts_) entries.push_back({part.name, {part.source.numel()}});
   safetensors::Writer writer(file, std::move(entries));
   SavedTensors saved;
   for (const auto& [name, shape, begin, source, copy] : parts_) {
-    Piece piece{file.filename(), begin, std::ssize(copy)};
+    std::vector<float> spare;
+    const std::span values = as_floats(copy, source.dtype(), spare);
+    Piece piece{file.filename(), begin, std::ssize(values)};
     for (int64_t first = 0; first < piece.count; first += block_elements) {
-      const std::span block = copy.subspan(first, std::min(block_elements, piece.count - first));
+      const std::span block = values.subspan(first, std::min(block_elements, piece.count - first));
       piece.checksums.push_back(checksum(std::as_bytes(block)));
     }
-    writer.write(copy);
+    writer.write(values);
     saved[name] = {{shape.begin(), shape.end()}, {std::move(piece)}};
   }
   writer.commit();

@@ -26,7 +26,7 @@ class Snapshot {
     Shape shape;
     int64_t begin = 0;
     Tensor source;
-    std::span<float> copy;
+    std::span<std::byte> copy;  ///< in the source's dtype
   };
 
   Device device_;

@@ -221,6 +221,18 @@ Tensors optimizer(Rig& rig, int64_t count) {
   return y;
 }
 
+Tensors compact_optimizer(Rig& rig, int64_t count) {
+  const UpdateState plan{.updates = 3, .lr = 0.5F};
+  const Tensor state =
+      rig.holding(Tensor::from_bytes(std::as_bytes(std::span(&plan, 1)), {sizeof(plan) / 4}, DType::i32), i32);
+  const auto positive = [&] {
+    return rig.input({count}, {DType::bf16, 0, {.center = 2, .spread = 1, .normal = false}});
+  };
+  Tensors y{rig.input({count}, f32), positive(), positive(), rig.output({count}, {.dtype = DType::bf16})};
+  kernels::adamw({.first_rate = 0.1F, .second_rate = 0.05F}, state, rig.input({count}, f32), y[0], y[1], y[2], y[3]);
+  return y;
+}
+
 }  // namespace
 
 std::vector<KernelCase> kernel_cases() {
@@ -274,6 +286,7 @@ std::vector<KernelCase> kernel_cases() {
       {"matmul_aligned", with(matmul, 1, 136, 520, 96, 8)},
       {"matmul_ragged", with(head_products, 1024, 1027)},
       {"optimizer_7", with(optimizer, 7)},
+      {"compact_optimizer", with(compact_optimizer, 40003)},
       {"optimizer_large", with(optimizer, 40003)},
   };
 }

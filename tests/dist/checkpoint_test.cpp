@@ -128,6 +128,32 @@ TEST_F(Checkpoints, AnyLayoutReadsAndSavesAgainWhatAnotherWrote) {
   }
 }
 
+TEST_F(Checkpoints, CompactMomentsResumeExactlyAndAreReadByAnyLayoutAndEitherOptimizer) {
+  const MakeModel tied = decoder("llama", R"("tie_word_embeddings": true)");
+  const int stages = job().size() == 3 ? 3 : 2;
+  // Just one copy of a replicated or tied weight is saved, so the others must have rounded as it did.
+  for (const dist::ShardOptions& layout :
+       std::vector<dist::ShardOptions>{{}, {.strategy = dist::Strategy::no_shard}, {.pp = stages}}) {
+    Recipe recipe = laid_out(layout);
+    recipe.adamw->compact = true;
+    root += "+";
+    Training unbroken(job(), tied, recipe);
+    train_to(3, unbroken);
+    saver_of(unbroken).save();
+    for (const bool compact : {false, true}) {
+      Training lone(dist::alone(), tied, {.adamw = nn::AdamWOptions{.compact = compact}});
+      dist::Checkpoint(root / "step-3").load(*lone.model, dist::alone(), {lone.optimizer.get()});
+      EXPECT_EQ(state_of(lone), state_of(unbroken));
+    }
+
+    Training resumed(job(), tied, recipe);
+    saver_of(resumed).resume();
+    train_to(6, unbroken);
+    train_to(6, resumed);
+    EXPECT_EQ(state_of(resumed), state_of(unbroken));
+  }
+}
+
 TEST_F(Checkpoints, ATiedWeightStaysOneWithOneStateAcrossUnitsAndStages) {
   const MakeModel tied = decoder("llama", R"("tie_word_embeddings": true)");
   const int stages = job().size() == 3 ? 3 : 2;

@@ -148,10 +148,10 @@ TEST_F(Optimizers, SchedulesGiveTheirRates) {
 
 TEST_F(Optimizers, ReplaysMatchEagerStepsThroughWarmUpDecayASkipAndANewRate) {
   settings().deterministic = true;
-  const auto run = [](bool captured) {
+  const auto run = [](bool captured, bool compact) {
     Weights model(nullptr, DType::bf16);
     const Schedule schedule{.type = Schedule::Type::cosine, .warmup_steps = 3, .total_steps = 10};
-    nn::AdamW optimizer(model.parameters(), {.lr = 0.1, .max_grad_norm = 1, .schedule = schedule});
+    nn::AdamW optimizer(model.parameters(), {.lr = 0.1, .max_grad_norm = 1, .schedule = schedule, .compact = compact});
     const Tensor gradient = Tensor::empty({elements});
     const auto step = [&] { train(model, optimizer, gradient); };
     const Graph graph(default_device(), step);
@@ -164,7 +164,58 @@ TEST_F(Optimizers, ReplaysMatchEagerStepsThroughWarmUpDecayASkipAndANewRate) {
     EXPECT_TRUE(identical(model.values(), cast(model.masters(), DType::bf16)));
     return model.masters();
   };
-  EXPECT_TRUE(identical(run(true), run(false)));
+  for (const bool compact : {false, true}) EXPECT_TRUE(identical(run(true, compact), run(false, compact)));
+}
+
+/// One long vector, after 600 steps in which its gradient alternates between 1 and 2. Its moments come last.
+Tensors after_long_run(bool compact, Device device = default_device()) {
+  struct Vector final : nn::Module {
+    nn::Parameter weight = add_parameter("weight", {9001}, nn::Init::constant(0));
+    Tensor forward(const Tensor& gradient) override { return sum(weight.value() * gradient); }
+  } model;
+  nn::initialize(model, {.device = device});
+  nn::AdamW optimizer(model.parameters(), {.beta2 = 0.999, .compact = compact});
+  raw::fill(optimizer.moments(0)[1], 4);
+  const Tensors gradients{Tensor::full({}, 1, DType::f32, device), Tensor::full({}, 2, DType::f32, device)};
+  for (int step = 0; step < 600; ++step) {
+    backward(model(gradients[step % 2]));
+    optimizer.step();
+  }
+  return {model.weight.full(), optimizer.moments(0)[0], optimizer.moments(0)[1]};
+}
+
+// No step changes the second moment by as much as 1 in 1000, so rounding to nearest would leave it at 4.
+TEST(CompactMoments, AreUnbiasedWhereTheNearestValueWouldStall) {
+  const Tensors exact = after_long_run(false);
+  const Tensors compact = after_long_run(true);
+  EXPECT_LT(exact[2].values().front(), 3.4);
+  for (size_t i = 0; i < exact.size(); ++i) {
+    EXPECT_EQ(compact[i].dtype(), i == 0 ? DType::f32 : DType::bf16);
+    const Tensor ratio = cast(compact[i], DType::f32) / exact[i];
+    // Each of 600 roundings has a deviation of up to 0.2%: 3% for an element, and 0.03% for the mean of all.
+    EXPECT_NEAR(mean(ratio).item(), 1, 1e-3) << i;
+    EXPECT_TRUE(close(raw::cast(compact[i], DType::f32), exact[i], 0.04)) << i;
+  }
+}
+
+TEST(CompactMoments, GetTheSameDrawsOnTheGpuAsOnTheCpu) {
+  if (default_device() == Device::cpu) GTEST_SKIP() << "needs --device=cuda";
+  const Tensors expected = after_long_run(true, Device::cpu);
+  const Tensors actual = after_long_run(true);
+  // A fused multiply-add tips a rounding now and then. With other draws, few second moments would be equal.
+  for (const size_t i : {1, 2})
+    EXPECT_GT(mean(cast(equal(raw::move_to(actual[i], Device::cpu), expected[i]), DType::f32)).item(), 0.95);
+}
+
+TEST_F(Optimizers, CompactMomentsMoveWeightsAlmostAsExactOnesDo) {
+  const auto movement = [](bool compact) {
+    Weights model;
+    nn::AdamW optimizer(model.parameters(), {.lr = 0.01, .compact = compact});
+    const Tensor before = model.masters();
+    for (int step = 1; step <= 40; ++step) train(model, optimizer, gradient_at(step));
+    return model.masters() - before;
+  };
+  EXPECT_TRUE(close(movement(true), movement(false), bf16_tolerance));
 }
 
 TEST_F(Optimizers, SkippedCancelledAndDiscardedGradientsLeaveNoTrace) {

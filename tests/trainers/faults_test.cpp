@@ -122,13 +122,19 @@ TEST_F(Faults, TheRankThatRunsOutOfMemorySaysWhereItWent) {
       job_of(2, "run.device=cpu model.intermediate_size=40000 data.seq_len=256 training.global_batch_size=16", limit));
   EXPECT_TRUE(says_once(in_a_step, 1, "error: on rank 1: out of memory"));
   EXPECT_TRUE(says_once(in_a_step, 1, "weights 0.01 GiB, gradients 0.01 GiB, optimizer state 0.03 GiB, activations"));
-  EXPECT_TRUE(says_once(in_a_step, 1, "training.micro_batch_size below 8"));
+  EXPECT_TRUE(says_once(in_a_step, 1, "training.micro_batch_size below 8, or set training.recompute: selective"));
+  EXPECT_TRUE(says_once(in_a_step, 1, "or set optimizer.compact: true"));
 
   const Finished at_start =
       shell(job_of(2, "run.device=cpu model.intermediate_size=240000 parallelism.sharding=no_shard", limit));
   EXPECT_TRUE(says_once(at_start, 1, "error: on rank 1: out of memory"));
   EXPECT_TRUE(says_once(at_start, 1, "weights 0.17 GiB, gradients 0.17 GiB, optimizer state 0.34 GiB"));
   EXPECT_TRUE(says_once(at_start, 1, "set parallelism.sharding: optim_grads_params"));
+
+  const Finished compact = shell(job_of(
+      2, "run.device=cpu model.intermediate_size=480000 parallelism.sharding=no_shard optimizer.compact=true", limit));
+  EXPECT_TRUE(says_once(compact, 1, "weights 0.34 GiB, gradients 0.34 GiB, optimizer state 0.34 GiB"));
+  EXPECT_THAT(compact.output, ::testing::Not(HasSubstr("optimizer.compact")));
 }
 
 /// The signal, the rank that gets it, and the graph mode.

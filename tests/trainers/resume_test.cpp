@@ -37,7 +37,7 @@ class Resume : public TrainTest {
 TEST_F(Resume, TwentyStepsEqualSevenSixAndSeven) {
   const std::string words = dropout +
                             "training.steps=20 eval.interval=6 checkpoint.keep_last=9 model.model_type=mixtral "
-                            "model.num_local_experts=4 parallelism.ep=2 ";
+                            "model.num_local_experts=4 parallelism.ep=2 optimizer.compact=true ";
   ASSERT_EQ(train(words + "run.dir=unbroken", 2).status, 0);
   ASSERT_EQ(train(words + "checkpoint.interval=7", 2).status, 0);
   go_back_to(7);

@@ -97,6 +97,7 @@ struct OptimizerConfig {
   double eps{};
   double weight_decay{};
   double momentum{};
+  bool compact{};
 };
 
 struct SchedulerConfig {

@@ -164,6 +164,8 @@ std::vector<Key> optimizer_keys(OptimizerConfig& optimizer) {
       key("optimizer.betas", optimizer.betas, List<Real>{{.below_one = true}, 2}, "[0.9, 0.95]",
           "How slowly AdamW's two moments forget.", adamw),
       key("optimizer.eps", optimizer.eps, Real{.positive = true}, "1e-8", "Added to AdamW's denominator.", adamw),
+      key("optimizer.compact", optimizer.compact, Flag{}, "false",
+          "Keeps AdamW's two moments in bf16, rounded stochastically, which halves their memory.", adamw),
       key("optimizer.weight_decay", optimizer.weight_decay, Real{}, "0.1", "Applies to matrices, not to vectors."),
       key("optimizer.momentum", optimizer.momentum, Real{.below_one = true}, "0", "SGD's momentum.", sgd),
   };
