@@ -4,6 +4,7 @@
 
 #include <quern/autograd/experts/grouping.h>
 #include <quern/autograd/products/precision.h>
+#include <quern/core/fp8_support.h>
 #include <quern/core/kernels/attention.h>
 #include <quern/core/kernels/norm.h>
 #include <quern/core/kernels/optimizer.h>
@@ -262,7 +263,7 @@ void add_cases(const Workload& w, std::vector<Case>& cases) {
     add_of_layer("spread_rows", plain_dtype(), &Layer::spread_rows);
     add_of_layer("collect_rows", plain_dtype(), &Layer::collect_rows);
   }
-  for (const DType dtype : {plain_dtype(), DType::e4m3}) {
+  for (const DType dtype : product_dtypes()) {
     add("cross_entropy", dtype, [=] { return loss(w, dtype); });
     if (is_fp8(dtype)) add_of_layer("quantize", dtype, &Layer::quantize);
     add_of_layer("activate", dtype, &Layer::activate);
@@ -277,6 +278,11 @@ void add_cases(const Workload& w, std::vector<Case>& cases) {
 }  // namespace
 
 DType plain_dtype() { return on_gpu() ? DType::bf16 : DType::f32; }
+
+std::vector<DType> product_dtypes() {
+  if (!has_fp8(default_device())) return {plain_dtype()};
+  return {plain_dtype(), DType::e4m3};
+}
 
 Work large_copy() {
   const Tensor from = noise({int64_t{1} << (on_gpu() ? 28 : 23)}, DType::f32);

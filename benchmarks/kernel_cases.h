@@ -23,6 +23,8 @@ struct Case {
 
 /// What `train` computes in on the default device.
 DType plain_dtype();
+/// That, and FP8 if the device has it.
+std::vector<DType> product_dtypes();
 /// These set the rates.
 Work large_copy();
 Work large_product(DType dtype);

@@ -53,7 +53,7 @@ Rates measure_rates() {
   const Work copy = large_copy();
   Rates rates{bytes_of(copy) / seconds_of(copy)};
   fmt::print("{}: copy {:.0f} GB/s", device_name(default_device()), rates.bytes / 1e9);
-  for (const DType dtype : {plain_dtype(), DType::e4m3}) {
+  for (const DType dtype : product_dtypes()) {
     const Work product = large_product(dtype);
     rates.operations[dtype] = product.operations / seconds_of(product);
     fmt::print(", {} product {:.4g} TFLOP/s", dtype, rates.operations[dtype] / 1e12);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include <quern/core/fp8_support.h>
 #include <quern/core/raw.h>
 #include <quern/nn/fp8.h>
 
@@ -54,6 +55,7 @@ void Fp8::find_storages() {
   const Tensor all = scales_;
   require(all.device() == Device::cpu || weights_.front().value().dtype() == DType::bf16,
           "FP8 on a GPU needs a model in bf16");
+  require(has_fp8(all.device()), "FP8 needs compute capability 8.9, which {} lacks", device_name(all.device()));
   for (int64_t i = 0; const Parameter& weight : weights_) {
     const Tensor value = weight;
     const Fp8Weight entry{weight.shape(), raw::as_rows(raw::slice(all, 0, i, i + 1)), scales_.store().is_whole()};

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <quern/core/fp8_support.h>
 #include <quern/core/portable.h>
 #include <quern/nn/hf/weights.h>
 #include <quern/nn/lora.h>
@@ -42,6 +43,11 @@ nn::hf::Notes check_pretrained(Setup& setup) {
 std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World& world) {
   const Config& config = setup.config;
   const ParallelismConfig& parallelism = config.parallelism;
+  together(world, [&] {
+    if (config.training.precision != DType::e4m3 || has_fp8(world.device())) return;
+    reject("{} is fp8, which needs compute capability 8.9, and {} is older; set it to bf16",
+           config.cite("training.precision"), device_name(world.device()));
+  });
   auto layout = dist::fully_shard(*setup.model, world,
                                   {.strategy = parallelism.sharding,
                                    .dp_replicate = static_cast<int>(parallelism.dp_replicate),

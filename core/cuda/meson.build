@@ -10,11 +10,9 @@ nvcc_args = ['--expt-relaxed-constexpr', '-DFMT_USE_CONSTEXPR=1']
 if get_option('werror')
   nvcc_args += '-Werror=all-warnings'
 endif
-# CUTLASS's kernels run only on Hopper. Without NDEBUG, ptxas serialises their wgmma instructions.
-cutlass_args = nvcc_args + ['-gencode=arch=compute_90a,code=sm_90a', '-DNDEBUG']
-if get_option('cutlass') != ''
-  cutlass_args += '-isystem=' + get_option('cutlass')
-endif
+# These arguments are for the kernels that run only on Hopper. Without NDEBUG, ptxas serialises their wgmma instructions.
+hopper_args = nvcc_args + ['-gencode=arch=compute_90a,code=sm_90a', '-DNDEBUG']
+cutlass_include = get_option('cutlass') == '' ? [] : ['-isystem=' + get_option('cutlass')]
 foreach arch : get_option('gpu_archs')
   nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
 endforeach
@@ -36,7 +34,16 @@ cuda_attention = static_library(
 cuda_cutlass = static_library(
   'quern-cuda-cutlass',
   files('products/hopper_groups.cu', 'products/hopper_units.cu'),
-  cuda_args: cutlass_args,
+  cuda_args: hopper_args + cutlass_include,
+  dependencies: [base_dep, cuda_dep],
+  implicit_include_directories: false,
+  override_options: ['cuda_std=c++20'],
+)
+
+cuda_ampere = static_library(
+  'quern-cuda-ampere',
+  'products/ampere.cu',
+  cuda_args: nvcc_args + cutlass_include,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
   override_options: ['cuda_std=c++20'],
@@ -74,6 +81,6 @@ cuda_backend = static_library(
   override_options: ['cuda_std=c++20'],
 )
 cuda_backend_dep = declare_dependency(
-  link_whole: [cuda_backend, cuda_attention, cuda_cutlass],
+  link_whole: [cuda_backend, cuda_attention, cuda_cutlass, cuda_ampere],
   dependencies: [cuda_libraries_dep, cudnn_dep],
 )

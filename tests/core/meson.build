@@ -2,6 +2,7 @@ core_tests = executable(
   'core_tests',
   files(
     'graph_test.cpp',
+    'grouped_products_test.cpp',
     'kernel_cases.cpp',
     'kernel_values_test.cpp',
     'kernels_test.cpp',

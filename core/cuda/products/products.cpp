@@ -1,14 +1,25 @@
 #include <quern/core/cuda/context.h>
 #include <quern/core/cuda/gemm.h>
+#include <quern/core/cuda/products/ampere.h>
 #include <quern/core/cuda/products/groups.h>
 #include <quern/core/cuda/products/hopper.h>
+#include <quern/core/fp8_support.h>
 #include <quern/core/kernels/matmul.h>
 
 namespace quern::cuda {
+namespace {
+
+void multiply_groups(const Factors<In>& factors, bool accumulate, const Out& y) {
+  if (!ampere::multiply_groups(factors, accumulate, y)) multiply_groups_portably(factors, accumulate, y);
+}
+
+}  // namespace
+
+bool has_fp8() { return 10 * properties().major + properties().minor >= 89; }
 
 void product(Factors<In> factors, In bias, In addend, Out y) {
   if (factors.starts) {
-    if (!hopper::product(factors, y)) multiply_groups_portably(factors, false, y);
+    if (!hopper::product(factors, y)) multiply_groups(factors, false, y);
     return;
   }
   const In a = factors.a.slice(0, 0, y.shape[0]).stacked();
@@ -19,7 +30,7 @@ void product(Factors<In> factors, In bias, In addend, Out y) {
 }
 
 void product_by_group(Factors<In> factors, bool accumulate, Out y) {
-  if (!hopper::product_by_group(factors, accumulate, y)) multiply_groups_portably(factors, accumulate, y);
+  if (!hopper::product_by_group(factors, accumulate, y)) multiply_groups(factors, accumulate, y);
 }
 
 }  // namespace quern::cuda
