@@ -103,7 +103,7 @@ struct Path {
   std::optional<Type> read(const Value& value) const {
     const char* home = std::getenv("HOME");
     if (value.text.starts_with("~/") && home != nullptr) return home + value.text.substr(1);
-    return Text::read(value);
+    return text.read(value);
   }
 };
 
