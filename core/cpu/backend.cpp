@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <quern/core/cpu/worker.h>
+#include <quern/core/error.h>
 #include <quern/core/runtime/backend.h>
 
 namespace quern::runtime {
@@ -19,6 +20,12 @@ struct Lane {
   std::vector<Work> work;
   std::shared_ptr<Progress> progress = std::make_shared<Progress>();
   Worker* replayer = nullptr;
+
+  // A replay here would often come out right without a fork or a join, but CUDA needs both.
+  bool is_origin = false;
+  bool forked = false;  ///< its first act was to wait for a stream of the capture
+  Ticket signalled = 0;
+  Ticket joined = 0;  ///< how far the origin has waited for it
 };
 
 class CpuQueue final : public Queue {
@@ -34,11 +41,15 @@ class CpuQueue final : public Queue {
   }
 
   void signal(Ticket ticket) override {
+    if (capturing_) lane_.signalled = ticket;
     run([progress = progress(), ticket] { progress->reach(ticket); });
   }
 
   void wait(Queue& other, Ticket ticket) override {
-    run([progress = dynamic_cast<CpuQueue&>(other).progress(), ticket] { progress->wait_for(ticket); });
+    auto& awaited = dynamic_cast<CpuQueue&>(other);
+    if (capturing_ && lane_.work.empty()) lane_.forked = awaited.lane_.is_origin || awaited.lane_.forked;
+    if (lane_.is_origin) awaited.lane_.joined = std::max(awaited.lane_.joined, ticket);
+    run([progress = awaited.progress(), ticket] { progress->wait_for(ticket); });
   }
 
   void synchronize(Ticket ticket) override { progress_->wait_for(ticket); }
@@ -48,6 +59,8 @@ class CpuQueue final : public Queue {
     run([time] { *time = std::chrono::steady_clock::now(); });
     return [time] { return std::chrono::duration<double, std::micro>(time->time_since_epoch()).count(); };
   }
+
+  void make_origin() { lane_.is_origin = true; }
 
   /// A replay is itself work on one of the streams, so its lanes run on second threads.
   Lane take_lane() {
@@ -87,13 +100,21 @@ class CpuBackend final : public Backend {
     return queue;
   }
 
-  void begin_capture(Queue& /*origin*/) override { capturing_ = true; }
+  void begin_capture(Queue& origin) override {
+    capturing_ = true;
+    dynamic_cast<CpuQueue&>(origin).make_origin();
+  }
 
   Work end_capture(Queue& /*origin*/) override {
     capturing_ = false;
     auto lanes = std::make_shared<std::vector<Lane>>();
     for (CpuQueue* queue : queues_) {
       if (Lane lane = queue->take_lane(); !lane.work.empty()) lanes->push_back(std::move(lane));
+    }
+    for (const Lane& lane : *lanes) {
+      if (lane.is_origin) continue;
+      require(lane.forked, "a stream was used in a capture without being forked from it");
+      require(lane.joined == lane.signalled, "a capture ended with a stream that was not joined");
     }
     return [this, lanes] { replay(*lanes); };
   }

@@ -2,6 +2,7 @@
 
 #include <quern/core/graph.h>
 #include <quern/core/launch.h>
+#include <quern/core/runtime/backend.h>
 
 #include "numerics.h"
 
@@ -212,6 +213,26 @@ TEST_P(Graphs, TheEpochChangesAtEachEdgeOfACaptureAndOnEachReplay) {
   graph.replay();
   epochs.push_back(Graph::epoch());
   EXPECT_EQ(std::ranges::adjacent_find(epochs, std::greater_equal()), epochs.end());
+}
+
+TEST(CpuCapture, RefusesAStreamThatIsNotForkedOrNotJoinedAsCudaDoes) {
+  const auto backend = runtime::make_cpu_backend();
+  const auto origin = backend->make_queue(/*urgent=*/false);
+  const auto side = backend->make_queue(/*urgent=*/true);
+  const auto capture = [&](bool fork, runtime::Ticket joined) {
+    backend->begin_capture(*origin);
+    origin->signal(1);
+    if (fork) side->wait(*origin, 1);
+    for (const runtime::Ticket ticket : {1, 2}) {
+      side->run([] {});
+      side->signal(ticket);
+    }
+    origin->wait(*side, joined);
+    backend->end_capture(*origin);
+  };
+  EXPECT_TRUE(fails_with("without being forked", [&] { capture(false, 2); }));
+  EXPECT_TRUE(fails_with("not joined", [&] { capture(true, 1); }));
+  EXPECT_NO_THROW(capture(true, 2));
 }
 
 }  // namespace
