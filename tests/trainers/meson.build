@@ -2,6 +2,7 @@ trainers_tests = executable(
   'trainers_tests',
   files(
     'cache_test.cpp',
+    'combinations_test.cpp',
     'config_test.cpp',
     'data_test.cpp',
     'metrics_test.cpp',
