@@ -63,7 +63,7 @@ std::string how_to_hold_less(const Config& config) {
 std::string how_to_shrink(const Trainer& trainer) {
   const int64_t microbatch = ceil_div(trainer.samples(), trainer.microbatches());
   const Recompute recompute = trainer.config().training.recompute;
-  const std::string smaller =
+  std::string smaller =
       microbatch == 1 ? "lower data.seq_len" : fmt::format("set training.micro_batch_size below {}", microbatch);
   if (recompute == Recompute::full) return smaller;
   return fmt::format("{}, or set training.recompute: {}", smaller,

@@ -71,7 +71,8 @@ __global__ void describe_kernel(Factors<In> factors, bool accumulate, Out y, Pro
   }
   if (!by_group || accumulate || size > 0) return;
   float* sum = y.data<float>() + group * y.strides[0];
-  for (int64_t i = blockIdx.y * block_size + threadIdx.x; i < y.shape[1] * n; i += gridDim.y * block_size) sum[i] = 0;
+  const int64_t step = int64_t{gridDim.y} * block_size;
+  for (int64_t i = int64_t{blockIdx.y} * block_size + threadIdx.x; i < y.shape[1] * n; i += step) sum[i] = 0;
 }
 
 template <class LayoutA, class LayoutB, class Result>
