@@ -5,6 +5,7 @@ autograd_tests = executable(
     'experts_test.cpp',
     'fp8_test.cpp',
     'fused_test.cpp',
+    'large_test.cpp',
     'op_case.cpp',
     'op_edges_test.cpp',
     'ops_test.cpp',
