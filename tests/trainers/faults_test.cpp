@@ -57,6 +57,17 @@ TEST_F(Faults, SigtermToOneRankSavesAndStopsAll) {
   expect_clean_stop(job.finish(), "SIGTERM", words, 2);
 }
 
+TEST_F(Faults, SigtermToTheLauncherLeavesACompleteSave) {
+  // The launcher kills its ranks a second later, perhaps in the middle of a save.
+  Running job(folder, job_of(2, endless + "checkpoint.interval=1 checkpoint.keep_last=1"));
+  ASSERT_TRUE(job.prints("step 6/"));
+  job.signal(SIGTERM);
+  job.finish();
+  const Finished resumed = train(endless + "training.time_limit=1ms", 2);
+  ASSERT_TRUE(says_once(resumed, 0, "resuming from step"));
+  EXPECT_THAT(resumed.output, ::testing::Not(HasSubstr("damaged")));
+}
+
 TEST_F(Faults, SigintSavesAndStops) {
   Running job(folder, launcher() + " run.yaml " + endless);
   ASSERT_TRUE(job.prints("step 3/"));

@@ -50,6 +50,13 @@ TEST_F(Resume, TwentyStepsEqualSevenSixAndSeven) {
   EXPECT_EQ(exported(), exported("unbroken"));
 }
 
+TEST_F(Resume, SavesAndEvaluationsBetweenReplaysChangeNoBit) {
+  const std::string words = dropout + "training.steps=8 training.cuda_graph=";
+  ASSERT_EQ(train(words + "step eval.interval=2 checkpoint.interval=3", 2).status, 0);
+  ASSERT_EQ(train(words + "none run.dir=eager", 2).status, 0);
+  EXPECT_EQ(exported(), exported("eager"));
+}
+
 TEST_F(Resume, ARunKilledAtRandomMomentsEndsWithTheSameBits) {
   const int kills = default_device() == Device::cpu ? 100 : 10;
   const std::string words =
