@@ -1,4 +1,4 @@
-// A libFuzzer target that reads its input as an llm.c shard, and as a Megatron index. `train prepare` writes seeds.
+// A libFuzzer target that reads its input as an llm.c shard, and as a Megatron index. tests/fixtures holds seeds.
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
