@@ -56,6 +56,7 @@ class Products {
 
     if (any_wanted(up_slots)) up_.write_gradients(up_slots, dhidden, x.rows || x.columns ? x : input(false), starts_);
     x = {};
+    // Last, or the all-to-all that waits for it would start beside a product that has left it no multiprocessors.
     if (!slots[x_slot]) return;
     slots[x_slot]->write(dtype_, [&](const Tensor& out, const Tensor& addend) {
       project(dhidden, up_.backward_factor(), raw::as_rows(out), as_rows_if_any(addend));

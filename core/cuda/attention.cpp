@@ -257,6 +257,11 @@ std::optional<Segments> run(const AttentionInputs& inputs, const std::vector<In>
   return segments;
 }
 
+/// cuDNN shares out its work as it goes, so only the products after it need to know how much time has passed.
+void note_duration(const In& q, int64_t work_per_term) {
+  multiprocessors_for(static_cast<double>(work_per_term * q.numel() * q.shape[1]));
+}
+
 }  // namespace
 
 bool takes_heads(int64_t key_dim, int64_t value_dim) {
@@ -268,6 +273,7 @@ bool takes_heads(int64_t key_dim, int64_t value_dim) {
 
 void attention(AttentionSpec spec, In step, In starts, In q, In k, In v, Out y, Out stats) {
   const AttentionInputs inputs{spec, step, starts, q, k, v};
+  note_duration(q, 3);
   const auto segments = run(inputs, {q, k, v, as_input(y), as_input(stats)});
   if (segments) redo_short_documents(*segments, inputs, y);
 }
@@ -275,6 +281,7 @@ void attention(AttentionSpec spec, In step, In starts, In q, In k, In v, Out y, 
 void attention_backward(AttentionSpec spec, In step, In starts, In q, In k, In v, In y, In stats, In dy, Out dq, Out dk,
                         Out dv) {
   const AttentionInputs inputs{spec, step, starts, q, k, v};
+  note_duration(q, 9);
   const auto segments = run(inputs, {q, k, v, y, stats, dy, as_input(dq), as_input(dk), as_input(dv)});
   if (segments) redo_short_documents(*segments, inputs, y, dy, dq, dk, dv);
 }

@@ -257,7 +257,7 @@ const cudaDeviceProp& properties() { return context.properties; }
 std::byte* scratch_bytes(int64_t bytes) { return runtime::Runtime::of(Device::cuda).scratch(bytes); }
 
 int multiprocessors_for(double work) {
-  constexpr double work_per_microsecond = 700e6;
+  constexpr double work_per_microsecond = 650e6;
   const int all = context.properties.multiProcessorCount;
   const int held = runtime::Runtime::of(Device::cuda).held_multiprocessors(work / work_per_microsecond);
   return all - std::min(held, all / 2);

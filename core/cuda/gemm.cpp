@@ -68,7 +68,6 @@ struct Matrix {
   auto operator<=>(const Matrix&) const = default;
 
   cublasOperation_t operation() const { return transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
-  int64_t span_bytes() const { return ((batch - 1) * batch_stride + columns * leading) * size_of(dtype); }
 
   void describe(cublasLtMatrixLayoutOpaque_t& layout) const {
     check_blas(cublasLtMatrixLayoutInit(&layout, type_of(dtype), rows, columns, leading));
@@ -112,7 +111,7 @@ class Call {
   }
 
   Key key() const {
-    return {matrices_, static_cast<bool>(gemm_.bias), static_cast<bool>(gemm_.addend), settings().deterministic,
+    return {matrices_, static_cast<bool>(gemm_.bias), gemm_.addend && !accumulates(), settings().deterministic,
             multiprocessors_};
   }
 
@@ -145,7 +144,8 @@ class Call {
     return algorithms;
   }
 
-  cublasStatus_t launch(const cublasLtMatmulAlgo_t& algorithm, std::byte* output) {
+  cublasStatus_t launch(const cublasLtMatmulAlgo_t& algorithm) {
+    std::byte* output = gemm_.y.bytes;
     const float alpha = 1;
     const float beta = gemm_.addend ? 1 : 0;
     auto& [a, b, c, d] = layouts_;
@@ -154,10 +154,8 @@ class Call {
                           Gemm::workspace_bytes, stream());
   }
 
-  /// Where trials may write: y itself, unless they would add to it.
-  std::byte* trial_output() const {
-    return gemm_.addend.bytes == gemm_.y.bytes ? scratch_bytes(matrices_[3].span_bytes()) : gemm_.y.bytes;
-  }
+  /// Trials would add to y several times. Such a product takes the choice of the one that first wrote y.
+  bool accumulates() const { return gemm_.addend.bytes == gemm_.y.bytes; }
 
  private:
   const Gemm& gemm_;
@@ -193,15 +191,13 @@ cublasLtMatmulAlgo_t fastest(Call& call, Algorithms algorithms) {
   if (budget_ms <= 0) return algorithms.front();
 
   // The first launch loads a kernel, and shows whether it takes these operands at all.
-  std::byte* output = call.trial_output();
   const cublasLtMatmulAlgo_t first = algorithms.front();
-  std::erase_if(algorithms,
-                [&](const auto& algorithm) { return call.launch(algorithm, output) != CUBLAS_STATUS_SUCCESS; });
+  std::erase_if(algorithms, [&](const auto& algorithm) { return call.launch(algorithm) != CUBLAS_STATUS_SUCCESS; });
   if (algorithms.empty()) return first;
 
   const auto trial = [&](const cublasLtMatmulAlgo_t& algorithm, int repeats) {
     const float elapsed = measure([&] {
-      for (int i = 0; i < repeats; ++i) check_blas(call.launch(algorithm, output));
+      for (int i = 0; i < repeats; ++i) check_blas(call.launch(algorithm));
     });
     budget_ms -= elapsed;
     return elapsed;
@@ -227,8 +223,8 @@ void Gemm::run(std::byte* workspace) const {
   Call call(*this, workspace);
   Algorithms& algorithms = known[call.key()];
   if (algorithms.empty()) algorithms = call.suggest(is_large() && !settings().deterministic ? candidates : 1);
-  if (algorithms.size() > 1 && !stream_is_capturing()) algorithms = {fastest(call, algorithms)};
-  check_blas(call.launch(algorithms.front(), y.bytes));
+  if (algorithms.size() > 1 && !stream_is_capturing() && !call.accumulates()) algorithms = {fastest(call, algorithms)};
+  check_blas(call.launch(algorithms.front()));
 }
 
 }  // namespace quern::cuda

@@ -19,9 +19,14 @@ QUERN_DEVICE void copy_words(const Copy& copy) {
   const int64_t count = copy.bytes / static_cast<int64_t>(sizeof(Word));
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  for (; i + 3 * step < count; i += 4 * step) {
-    const std::array words{from[i], from[i + step], from[i + 2 * step], from[i + 3 * step]};
-    for (int w = 0; w < 4; ++w) to[i + w * step] = words[w];
+  // Enough in flight that a few multiprocessors keep up with the link, even while memory is busy.
+  constexpr int in_flight = 10;
+  for (; i + (in_flight - 1) * step < count; i += in_flight * step) {
+    std::array<Word, in_flight> words;
+#pragma unroll
+    for (int w = 0; w < in_flight; ++w) words[w] = from[i + w * step];
+#pragma unroll
+    for (int w = 0; w < in_flight; ++w) to[i + w * step] = words[w];
   }
   for (; i < count; i += step) to[i] = from[i];
 }

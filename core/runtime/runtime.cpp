@@ -6,6 +6,17 @@
 
 namespace quern::runtime {
 
+namespace {
+
+double microseconds_to_move(std::span<const Access> accesses) {
+  constexpr double bytes_per_microsecond = 3e6;
+  int64_t bytes = 0;
+  for (const Access& access : accesses) bytes += access.end - access.begin;
+  return static_cast<double>(bytes) / bytes_per_microsecond;
+}
+
+}  // namespace
+
 Runtime::Runtime(Device device, std::unique_ptr<Backend> backend)
     : device_(device), backend_(std::move(backend)), allocator_(*backend_) {
   stream_index("compute");
@@ -72,6 +83,7 @@ Mark Runtime::launch(const char* name, int stream, std::span<const Access> acces
   const Work observed = observer_ && !capture_ ? observer_(name, stream, queue) : nullptr;
   queue.run(std::move(work));
   if (observed) observed();
+  if (stream == 0 && !launch.timed) held_multiprocessors(microseconds_to_move(accesses));
   return launch.mark;
 }
 
@@ -107,6 +119,7 @@ void Runtime::expect_hold(int stream, int multiprocessors, double microseconds) 
 
 int Runtime::held_multiprocessors(double microseconds) {
   const std::scoped_lock lock(mutex_);
+  in_flight_->timed = true;
   return timeline().holds.during(microseconds, timeline().awaited[in_flight_->mark.stream]);
 }
 

@@ -79,6 +79,7 @@ class Runtime {
   struct InFlight {
     Mark mark;
     std::vector<std::shared_ptr<Block>> scratch;
+    bool timed = false;  ///< it has said how long it takes; otherwise its bytes tell
   };
 
   Timeline& timeline() { return capture_ ? capture_->timeline : eager_; }

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include <quern/core/io/safetensors.h>
 #include <quern/core/launch.h>
 #include <quern/core/portable.h>
@@ -9,6 +11,8 @@ namespace {
 
 /// Pinning holds up the process's other CUDA calls, so it is done in parts of about this size.
 constexpr int64_t slab_bytes = int64_t{1} << 26;
+/// Between parts. The driver's lock is not fair, and the training thread would otherwise never get it.
+constexpr std::chrono::milliseconds pause(10);
 
 int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
 int64_t room_for(const Tensor& x) { return round_up(bytes_of(x), sizeof(float)); }
@@ -36,6 +40,7 @@ void Snapshot::prepare() {
     int64_t bytes = 0;
     auto end = part;
     while (end != parts_.end() && bytes < slab_bytes) bytes += room_for(end++->source);
+    if (device_ == Device::cuda && !slabs_.empty()) std::this_thread::sleep_for(pause);
     try {
       slabs_.push_back(runtime::Runtime::of(device_).backend().allocate_on_host(bytes));
     } catch (const std::exception& error) {
