@@ -44,12 +44,13 @@ class Block final : public ModuleOf<Tensor(const Tensor& x, const Context& conte
 };
 
 /// For each token, which is what a link's cost counts. A token meets only the experts that it chooses.
-double multiplications_in(ModuleBase& link, const DecoderConfig& config) {
+double multiplications_in(ModuleBase& link, const DecoderConfig& config, bool trained_only = false) {
   double count = 0;
   for (const ModuleBase* module : link.modules()) {
     int64_t elements = 0;
     for (const auto& [name, parameter] : module->own_parameters()) {
-      if (parameter.shape().rank() > 1) elements += parameter.shape().numel();
+      if (parameter.shape().rank() > 1 && (parameter.trainable() || !trained_only))
+        elements += parameter.shape().numel();
     }
     if (const auto* experts = dynamic_cast<const Experts*>(module))
       elements = elements / experts->count() * config.routing.k;
@@ -115,10 +116,13 @@ Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
 
 double Decoder::flops_per_token(int64_t seq_len) const {
   const int64_t value_dim = config_.latent ? config_.latent->value_dim : config_.head_dim;
-  double multiplications =
-      static_cast<double>(config_.layers * config_.heads * (config_.head_dim + value_dim) * seq_len) / 2;
-  for (const Link& link : links()) multiplications += link.cost;
-  return 6 * multiplications;
+  double flops = 3 * static_cast<double>(config_.layers * config_.heads * (config_.head_dim + value_dim) * seq_len);
+  // The first link only looks up. A frozen weight has no product for its gradient.
+  for (const Link& link : std::span(links()).subspan(1)) {
+    for (ModuleBase* module : link.modules)
+      flops += 4 * multiplications_in(*module, config_) + 2 * multiplications_in(*module, config_, true);
+  }
+  return flops;
 }
 
 }  // namespace quern::nn

@@ -313,13 +313,16 @@ TEST_F(Moe, ReplayingAGraphIsIdenticalToEagerSteps) {
 }
 
 TEST_F(Moe, CostsCountOnlyTheChosenExperts) {
-  const Decoder model(tiny_decoder());
+  Decoder model(tiny_decoder());
   constexpr double attention = 4 * 8 * 8;
   constexpr double sparse = attention + 4 * 8 + 2 * 3 * 8 * 16;
   constexpr double dense = attention + 3 * 8 * 24;
   EXPECT_EQ(model.links()[1].cost, sparse);
   EXPECT_EQ(model.links()[2].cost, dense);
   EXPECT_EQ(model.flops_per_token(10), 6 * (2 * sparse + dense + 20 * 8 + 3 * 8 * 10));
+  const double trained = model.flops_per_token(10);
+  nn::freeze(model, "lm_head.weight");
+  EXPECT_EQ(trained - model.flops_per_token(10), 2 * 20 * 8);
 }
 
 TEST_F(Moe, OptionsThatCannotBeAreErrors) {
