@@ -27,9 +27,10 @@ subdir('nn')
 subdir('dist')
 subdir('trainers')
 
-train = executable('train', train_main, dependencies: trainers_dep, link_language: 'cpp')
+train = executable('train', train_main, dependencies: trainers_dep, link_language: 'cpp', install: true)
+subdir('packaging')
 
-if get_option('tests')
+if get_option('tests') and not meson.is_subproject()
   subdir('tests')
   subdir('benchmarks')
   subdir('examples')

@@ -29,6 +29,7 @@ autograd_lib = library(
     'tape.cpp',
   ),
   dependencies: core_dep,
+  install: true,
   implicit_include_directories: false,
 )
 autograd_dep = declare_dependency(link_with: autograd_lib, dependencies: core_dep)

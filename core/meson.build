@@ -31,6 +31,7 @@ core_lib = library(
   'quern-core',
   core_sources + io_sources,
   dependencies: [base_dep, json_dep] + backends,
+  install: true,
   implicit_include_directories: false,
   link_language: 'cpp',
 )

@@ -35,6 +35,7 @@ dist_lib = library(
   dist_sources,
   cpp_args: '-DOMPI_SKIP_MPICXX',
   dependencies: [nn_dep, dist_libraries],
+  install: true,
   implicit_include_directories: false,
 )
 dist_dep = declare_dependency(link_with: dist_lib, dependencies: nn_dep)

@@ -27,6 +27,7 @@ nn_lib = library(
     'parameter.cpp',
   ) + hf_sources,
   dependencies: [autograd_dep, json_dep],
+  install: true,
   implicit_include_directories: false,
 )
 nn_dep = declare_dependency(link_with: nn_lib, dependencies: autograd_dep)

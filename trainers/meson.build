@@ -27,6 +27,7 @@ trainers_lib = library(
     dependency('libxxhash'),
     dependency('yaml-cpp', include_type: 'system'),
   ],
+  install: true,
   implicit_include_directories: false,
 )
 trainers_dep = declare_dependency(link_with: trainers_lib, dependencies: [dist_dep, tokenizer_dep])

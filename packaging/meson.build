@@ -1,0 +1,24 @@
+# What `meson install` gives besides the libraries and `train`, and what a parent project gets as dependency('quern').
+meson.override_dependency('quern', trainers_dep)
+
+foreach layer : ['core', 'autograd', 'nn', 'dist', 'trainers']
+  folder = meson.project_source_root() / layer
+  others = run_command('find', folder, '-type', 'f', '!', '-name', '*.h', '-printf', '%P\n', check: true)
+  install_subdir(folder, install_dir: get_option('includedir') / 'quern', exclude_files: others.stdout().split())
+endforeach
+install_subdir(meson.project_source_root() / 'configs', install_dir: get_option('datadir') / 'quern')
+install_subdir(meson.project_source_root() / 'docs', install_dir: get_option('datadir') / 'quern')
+
+# Spelt out, since static libraries must be named from the top layer down, which Meson's own list is not.
+libraries = ['-L${libdir}', '-lquern-trainers', '-lquern-dist', '-lquern-nn', '-lquern-autograd', '-lquern-core']
+if with_cuda
+  libraries += ['-L' + cuda_root / 'lib64', '-lcudart', '-lcublasLt', '-lnvrtc', '-lcudnn', '-lnccl']
+endif
+import('pkgconfig').generate(
+  name: 'Quern',
+  filebase: 'quern',
+  description: 'A C++20 training framework with its own autograd',
+  libraries: libraries + ['-fopenmp', '-pthread'],
+  requires: ['fmt', 'ompi-c', 'yaml-cpp', 'libxxhash', 'libpcre2-8', 'libutf8proc', 'libisal'],
+)
+install_data('QuernConfig.cmake', install_dir: get_option('libdir') / 'cmake/Quern')
