@@ -97,6 +97,7 @@ Parameters ModuleBase::parameters() {
 
 std::vector<std::pair<std::string, Parameter>> ModuleBase::own_parameters() const {
   std::vector<std::pair<std::string, Parameter>> named;
+  named.reserve(parameters_.size());
   for (const OwnParameter& own : parameters_) named.emplace_back(full_name(own.name), own.parameter);
   return named;
 }

@@ -33,7 +33,7 @@ void dropout(DropoutMask mask, In step, In x, In addend, Out y) {
   parallel_for(x.numel(), 4, [&](int64_t begin, int64_t end) {
     std::vector<float> kept(end - begin);
     dropout_factors(mask, step, begin, end - begin, kept.data());
-    std::transform(kept.begin(), kept.end(), input.at(begin), kept.begin(), std::multiplies<>());
+    std::ranges::transform(kept, std::span(input.at(begin), kept.size()), kept.begin(), std::multiplies<>());
     if (addends) add_to(kept.data(), addends.at(begin), end - begin);
     std::ranges::copy(kept, output.at(begin));
   });

@@ -66,7 +66,7 @@ void convert_elements(const From* from, int64_t from_stride, To* to, int64_t to_
 
 template <class Byte, class Body>
 void with_elements(const Run<Byte>& run, Body body) {
-  const auto call = [&]<class T>(T) { body(reinterpret_cast<typename View<Byte>::template Pointer<T>>(run.bytes)); };
+  const auto call = [&]<class T>(T) { body(reinterpret_cast<View<Byte>::template Pointer<T>>(run.bytes)); };
   if (run.dtype == DType::f32) {
     call(float{});
   } else if (run.dtype == DType::bf16) {

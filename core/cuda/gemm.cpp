@@ -23,7 +23,7 @@ void check_blas(cublasStatus_t status) {
 
 /// Never destroyed, because CUDA may shut down before static objects do.
 cublasLtHandle_t handle() {
-  static const auto instance = [] {
+  static auto* const instance = [] {
     cublasLtHandle_t made = nullptr;
     check_blas(cublasLtCreate(&made));
     return made;
@@ -33,7 +33,7 @@ cublasLtHandle_t handle() {
 
 template <class Setter, class Descriptor, class Attribute, class Value>
 void set(Setter setter, Descriptor& descriptor, Attribute attribute, Value value) {
-  check_blas(setter(&descriptor, attribute, &value, sizeof(value)));
+  check_blas(setter(&descriptor, attribute, static_cast<const void*>(&value), sizeof(value)));
 }
 
 cudaDataType_t type_of(DType dtype) {

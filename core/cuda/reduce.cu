@@ -35,11 +35,11 @@ __global__ void __launch_bounds__(block_size) sum_rows_kernel(const T* x, int64_
   x += row * width;
 
   float sum = 0;
-  for (int64_t first = blockIdx.y * tile + threadIdx.x * n; first < end; first += gridDim.y * tile) {
+  for (int64_t first = blockIdx.y * tile + int64_t{threadIdx.x} * n; first < end; first += gridDim.y * tile) {
     std::array<Pack<T>, loads_in_flight> packs;
 #pragma unroll
     for (int u = 0; u < loads_in_flight; ++u) {
-      const int64_t column = first + u * blockDim.x * n;
+      const int64_t column = first + int64_t{u} * blockDim.x * n;
       packs[u] = load(x + column, end - column);
     }
     float part = 0;
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(block_size)
     std::array<Pack<T>, loads_in_flight> packs;
 #pragma unroll
     for (int u = 0; u < loads_in_flight; ++u) {
-      const int64_t row = first + u * blockDim.y;
+      const int64_t row = first + int64_t{u} * blockDim.y;
       packs[u] = load(x + row * width, row < rows ? width - column : 0);
     }
     for (const auto& pack : packs) {
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(max_block_size)
   const int64_t row = row_index();
 
   Candidate best = none;
-  for (int64_t column = threadIdx.x * n; row < rows && column < width; column += blockDim.x * n) {
+  for (int64_t column = int64_t{threadIdx.x} * n; row < rows && column < width; column += int64_t{blockDim.x} * n) {
     const auto pack = load(x + row * width + column, width - column, none.value);  // padding loses every tie
 #pragma unroll
     for (int i = 0; i < n; ++i) best = better(best, {pack[i], static_cast<int32_t>(column + i)});

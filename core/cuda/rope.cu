@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(block_size, 2)
   partials += int64_t{blockIdx.x} * 2 * heads.dim + heads.column();
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    store_column_sums(partials + h * half, half - heads.column(), dquery_weight[h]);
+    store_column_sums(partials + int64_t{h} * half, half - heads.column(), dquery_weight[h]);
     store_column_sums(partials + heads.dim + h * half, half - heads.column(), dkey_weight[h]);
   }
 }

@@ -1,5 +1,6 @@
 // Every op of fused.h, against its twin composed of general ops.
 #include <cmath>
+#include <numbers>
 
 #include "op_case.h"
 
@@ -186,7 +187,7 @@ OpCase packed_case(const char* name, const Shape& qkv, const AttentionOptions& o
 double attention_by_hand(const Hosts& x, Host::Index at) {
   const auto weight = [&](int64_t key) {
     const auto term = [&](int64_t d) { return x[0](at[0], at[1], at[2], d) * x[1](at[0], key, at[2] / 2, d); };
-    return std::exp(add_up(3, term) / std::sqrt(3));
+    return std::exp(add_up(3, term) / std::numbers::sqrt3);
   };
   const auto weighted = [&](int64_t key) { return weight(key) * x[2](at[0], key, at[2] / 2, at[3]); };
   return add_up(at[1] + 1, weighted) / add_up(at[1] + 1, weight);
