@@ -2,6 +2,7 @@
 
 #include <quern/build_options.h>
 #include <quern/core/device.h>
+#include <quern/core/runtime/counting.h>
 #include <quern/core/runtime/runtime.h>
 
 namespace quern {
@@ -11,10 +12,12 @@ struct Selection {
   std::optional<Device> default_device;
   int gpu = 0;
   bool gpu_in_use = false;
+  bool only_counts = false;
 };
 Selection selection;
 
 std::unique_ptr<runtime::Backend> open_gpu() {
+  if (selection.only_counts) return runtime::make_counting_backend();
 #if QUERN_WITH_CUDA
   if (gpu_count() == 0) reject("CUDA was asked for, but no GPU was found");
   selection.gpu_in_use = true;
@@ -35,6 +38,13 @@ runtime::Runtime& runtime::Runtime::of(Device device) {
   static auto* const cuda = new Runtime(device, open_gpu());
   return *cuda;
 }
+
+void runtime::use_counting_gpu() {
+  require(!selection.gpu_in_use, "a real GPU is already in use");
+  selection.only_counts = true;
+}
+
+bool runtime::gpu_only_counts() { return selection.only_counts; }
 
 int gpu_count() {
 #if QUERN_WITH_CUDA

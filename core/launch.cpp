@@ -1,4 +1,5 @@
 #include <quern/core/launch.h>
+#include <quern/core/runtime/counting.h>
 #include <quern/core/runtime/runtime.h>
 #include <quern/core/storage.h>
 
@@ -41,7 +42,8 @@ Device Launch::device() const {
 
 bool Launch::has_work() const {
   require(!(writes_ && reads_empty_), "{}: an input has no elements", name_);
-  return writes_;
+  // The counting GPU runs no kernel, so it needs none, and works in a build without CUDA.
+  return writes_ && !(device_ == Device::cuda && runtime::gpu_only_counts());
 }
 
 void Launch::submit(std::function<void()> work) const {

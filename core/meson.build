@@ -7,6 +7,7 @@ core_sources = files(
   'profiler_range.cpp',
   'raw.cpp',
   'runtime/allocator.cpp',
+  'runtime/counting.cpp',
   'runtime/history.cpp',
   'runtime/holds.cpp',
   'runtime/runtime.cpp',

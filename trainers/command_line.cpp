@@ -54,6 +54,12 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   inspecting.add_option("--step", inspected.step, "Steps count from 1")->type_name("N")->capture_default_str();
   inspecting.add_flag("--ids", inspected.ids, "As token ids");
 
+  CLI::App& planning = *app.add_subcommand("plan", "Models a job's memory, traffic and bubble; needs no GPU");
+  PlanOptions planned;
+  add_config_words(planning, words);
+  planning.add_option("--world-size", planned.world_size, "How many GPUs")->type_name("N")->capture_default_str();
+  planning.add_option("--memory-gib", planned.memory_gib, "Of each GPU")->type_name("GIB")->capture_default_str();
+
   CLI::App& report = *app.add_subcommand("report", "Writes one HTML page that overlays the curves of runs");
   std::string page = "report.html";
   report.add_option("RUN_DIR", words, "The folders of the runs")->required()->type_name("");
@@ -82,6 +88,8 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
     prepare(words, prepared, world);
   } else if (inspecting) {
     inspect(words, inspected, world);
+  } else if (planning) {
+    plan(words, planned, world);
   } else if (report) {
     write_report(words, page, world);
   } else if (eval) {

@@ -9,11 +9,14 @@ subdir('report')
 trainers_lib = library(
   'quern-trainers',
   checkpoints_sources + command_sources + config_sources + data_sources + metrics_sources + report_sources + files(
+    'assembly.cpp',
     'command_line.cpp',
     'failure.cpp',
     'interruptions.cpp',
     'loop.cpp',
     'out_of_memory.cpp',
+    'plan/plan.cpp',
+    'plan/traffic.cpp',
     'run_folder.cpp',
     'sample.cpp',
     'text_model.cpp',

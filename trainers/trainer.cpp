@@ -1,32 +1,12 @@
-#include <algorithm>
-
 #include <quern/core/fp8_support.h>
-#include <quern/core/portable.h>
 #include <quern/nn/hf/weights.h>
-#include <quern/nn/lora.h>
+#include <quern/trainers/assembly.h>
 #include <quern/trainers/data/blaming.h>
 #include <quern/trainers/failure.h>
 #include <quern/trainers/trainer.h>
 
 namespace quern::trainers {
 namespace {
-
-std::unique_ptr<nn::Decoder> build_model(const Config& config) {
-  auto model = std::make_unique<nn::Decoder>(config.model.decoder);
-  if (const auto& lora = config.model.lora) blaming(config.cite("model.lora"), [&] { nn::apply_lora(*model, *lora); });
-  blaming(config.cite("model.freeze"), [&] {
-    for (const std::string& glob : config.model.freeze) nn::freeze(*model, glob);
-    if (std::ranges::none_of(model->parameters(), &nn::Parameter::trainable)) reject("it leaves nothing to train");
-  });
-  for (nn::ModuleBase* block : model->blocks()) block->set_recompute(config.training.recompute == Recompute::full);
-  if (config.training.recompute == Recompute::selective) nn::recompute_selectively(*model);
-  if (config.training.precision == DType::e4m3) {
-    const auto& exclude = config.training.fp8_exclude;
-    blaming(config.cite(exclude.empty() ? "training.precision" : "training.fp8_exclude"),
-            [&] { nn::Fp8::apply(*model, exclude); });
-  }
-  return model;
-}
 
 /// Also keeps `export_dtype: auto` from rounding weights that came with more precision.
 nn::hf::Notes check_pretrained(Setup& setup) {
@@ -42,37 +22,16 @@ nn::hf::Notes check_pretrained(Setup& setup) {
 
 std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World& world) {
   const Config& config = setup.config;
-  const ParallelismConfig& parallelism = config.parallelism;
   together(world, [&] {
     if (config.training.precision != DType::e4m3 || has_fp8(world.device())) return;
     reject("{} is fp8, which needs compute capability 8.9, and {} is older; set it to bf16",
            config.cite("training.precision"), device_name(world.device()));
   });
-  auto layout = dist::fully_shard(*setup.model, world,
-                                  {.strategy = parallelism.sharding,
-                                   .dp_replicate = static_cast<int>(parallelism.dp_replicate),
-                                   .pp = static_cast<int>(parallelism.pp),
-                                   .virtual_stages = static_cast<int>(parallelism.virtual_stages),
-                                   .ep = static_cast<int>(parallelism.ep),
-                                   .dtype = precision_on(world.device(), config),
-                                   .seed = static_cast<uint64_t>(config.run.seed)});
+  auto layout = dist::fully_shard(*setup.model, world, shard_options(config, world.device()));
   if (const auto& folder = config.model.from_pretrained; folder && !setup.has_checkpoint)
     nn::hf::load_weights(*setup.model, *folder);
   if (world.device() == Device::cuda) nn::annotate_with_nvtx(*setup.model);
   return layout;
-}
-
-std::unique_ptr<nn::Optimizer> make_optimizer(const Setup& setup) {
-  const OptimizerConfig& given = setup.config.optimizer;
-  const Schedule schedule = setup.config.lr_scheduler.over(setup.dataset.steps);
-  const double clip = setup.config.training.max_grad_norm;
-  const nn::Parameters parameters = setup.model->parameters();
-  if (given.type == OptimizerType::sgd) {
-    return std::make_unique<nn::Sgd>(parameters,
-                                     nn::SgdOptions{given.lr, given.momentum, given.weight_decay, clip, schedule});
-  }
-  return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{given.lr, given.betas[0], given.betas[1], given.eps,
-                                                                  given.weight_decay, clip, schedule, given.compact});
 }
 
 }  // namespace
@@ -111,7 +70,7 @@ dist::World Trainer::join(const Config& config) {
 Trainer::Trainer(Setup setup, const dist::World& world)
     : setup_(std::move(setup)),
       layout_(shard(setup_, world)),
-      optimizer_(make_optimizer(setup_)),
+      optimizer_(make_optimizer(config(), model(), dataset().steps)),
       step_(model(), *optimizer_,
             {.microbatches = microbatches(),
              .overlap = config().parallelism.overlap,
@@ -122,9 +81,7 @@ int64_t Trainer::samples() const {
   return config().training.global_batch_size / layout_->mesh().size(dist::Mesh::data_axes());
 }
 
-int64_t Trainer::microbatches() const {
-  return ceil_div(samples(), config().training.micro_batch_size.value_or(samples()));
-}
+int64_t Trainer::microbatches() const { return count_microbatches(config(), samples()); }
 
 nn::Batch Trainer::batch_of(std::optional<Prefetcher>& prefetcher, const Samples& source, int64_t index) {
   if (!prefetcher) {

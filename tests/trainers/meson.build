@@ -23,6 +23,7 @@ train_tests = executable(
     'generate_test.cpp',
     'lora_test.cpp',
     'faults_test.cpp',
+    'plan_test.cpp',
     'resume_test.cpp',
     'run_train.cpp',
     'train_test.cpp',

@@ -50,4 +50,11 @@ struct InspectOptions {
 /// Prints the samples of one step.
 void inspect(const std::vector<std::string>& words, const InspectOptions& options, const dist::World& world);
 
+struct PlanOptions {
+  int world_size = 1;
+  double memory_gib = 79.2;  ///< what an 80 GB card offers
+};
+/// Prints each stage's modelled memory and traffic, the pipeline's bubble, and whether the job fits.
+void plan(const std::vector<std::string>& words, const PlanOptions& options, const dist::World& world);
+
 }  // namespace quern::trainers

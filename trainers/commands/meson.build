@@ -3,6 +3,7 @@ command_sources = files(
   'export.cpp',
   'generate.cpp',
   'inspect.cpp',
+  'plan.cpp',
   'prepare.cpp',
   'report.cpp',
   'train.cpp',
