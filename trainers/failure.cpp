@@ -1,7 +1,12 @@
 #include <cmath>
+#include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <optional>
 #include <thread>
+#include <tuple>
+
+#include <unistd.h>
 
 #include <quern/trainers/failure.h>
 
@@ -23,12 +28,23 @@ void print_error(std::string_view message) {
   world.abort(status_of(error));
 }
 
+/// SIGBUS is how the system reports a read of a mapped file past its end.
+void explain_lost_pages(int /*signal*/) {
+  constexpr std::string_view message =
+      "error: a file was shortened, or its disk failed, while it was being read; the same command resumes from the "
+      "last save\n";
+  std::ignore = write(STDERR_FILENO, message.data(), message.size());
+  std::_Exit(1);
+}
+
 }  // namespace
 
 int exit_status_of(const std::function<void(const dist::World&)>& command) {
   std::optional<dist::World> world;
   try {
-    command(world.emplace(dist::init(Device::cpu)));
+    world.emplace(dist::init(Device::cpu));
+    std::signal(SIGBUS, explain_lost_pages);
+    command(*world);
     return 0;
   } catch (const std::exception& error) {
     if (world && dynamic_cast<const dist::Agreed*>(&error) == nullptr) abort_job(*world, error);

@@ -5,6 +5,7 @@
 #include <sys/file.h>
 
 #include <quern/core/io/atomic_file.h>
+#include <quern/core/io/mapped_file.h>
 #include <quern/core/scope_exit.h>
 #include <quern/trainers/run_folder.h>
 
@@ -48,6 +49,13 @@ void RunFolder::lock(const Config& config) {
   }
   fmt::print(stderr, "warning: cannot lock {} ({}), so nothing keeps a second job out of this folder\n", path.string(),
              std::strerror(errno));
+}
+
+void write_resolved_config(const Config& config) {
+  constexpr std::string_view heading = "# The resolved config of this run. train rewrites it at every start.\n";
+  const std::filesystem::path path = config.run.dir / "config.yaml";
+  const bool is_users = exists(path) && !MappedFile(path).text().starts_with(heading);
+  write_file(is_users ? config.run.dir / "config.resolved.yaml" : path, std::string(heading) + to_yaml(config));
 }
 
 }  // namespace quern::trainers

@@ -19,4 +19,7 @@ class RunFolder {
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> lock_{nullptr, std::fclose};
 };
 
+/// As config.yaml in `run.dir`; or as config.resolved.yaml, if a config.yaml there is the user's own.
+void write_resolved_config(const Config& config);
+
 }  // namespace quern::trainers

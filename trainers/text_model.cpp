@@ -20,12 +20,17 @@ void add_stop_tokens(std::string_view text, const fs::path& file, std::vector<in
 
 TextModel load_run(const fs::path& folder, const nn::Placement& placement) {
   auto [model, checkpoint, files] = load_saved_model(folder, placement);
-  if (files.empty()) reject("{} was trained on token ids without a data.tokenizer, so it has no text", folder.string());
+  if (!files.contains("tokenizer.json"))
+    reject("{} was trained on token ids without a data.tokenizer, so it has no text", folder.string());
   // A model that started from random weights has met no position past those of its samples.
   const dist::Texts& notes = checkpoint.notes();
   const int64_t window = notes.at("model.from_pretrained") == "unset" ? std::stoll(notes.at("data.seq_len"))
                                                                       : model->config().max_positions;
-  return {std::move(model), Tokenizer::parse(files, checkpoint.folder()), {}, window};
+  TextModel loaded{std::move(model), Tokenizer::parse(files, checkpoint.folder()), {}, window};
+  if (const auto extra = files.find("generation_config.json"); extra != files.end()) {
+    add_stop_tokens(extra->second, checkpoint.folder() / extra->first, loaded.stop_tokens);
+  }
+  return loaded;
 }
 
 TextModel load_pretrained(const fs::path& folder, const nn::Placement& placement) {

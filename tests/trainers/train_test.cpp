@@ -88,6 +88,41 @@ TEST_F(Train, AnExportEvaluatesToTheRunsLastLoss) {
   EXPECT_TRUE(says_once(run, 0, fmt::format("validation loss {:.6f}", metrics().back().at("val/loss")).substr(0, 20)));
 }
 
+TEST_F(Train, AnExportReplacesOnlyAnEarlierOneAndKeepsTheGenerationConfig) {
+  ASSERT_EQ(train("checkpoint.export_hf=true run.dir=first").status, 0);
+  write("first/hf/generation_config.json", R"({"eos_token_id": [0, 10]})");
+  ASSERT_EQ(train("model.from_pretrained=first/hf data.tokenizer=bytes").status, 0);
+  EXPECT_TRUE(says_once(train("model.from_pretrained=./first/hf/ data.tokenizer=bytes data.train=./text.txt"), 0,
+                        "already finished"));
+
+  const std::string export_to = launcher() + " export runs/run ";
+  const std::string weights = read("first/hf/model.safetensors");
+  EXPECT_TRUE(says_once(shell(export_to + "first/hf"), 2, "that the run started from"));
+  EXPECT_TRUE(
+      says_once(shell("mkdir other && cp first/hf/* other && " + export_to + "other"), 2, "no export of train's"));
+  EXPECT_EQ(read("first/hf/model.safetensors"), weights);
+  EXPECT_EQ(read("other/model.safetensors"), weights);
+  EXPECT_EQ(shell(export_to + "new && " + export_to + "new").status, 0);
+  EXPECT_EQ(read("new/generation_config.json"), read("first/hf/generation_config.json"));
+}
+
+TEST_F(Train, LeavesTheUsersOwnConfigInTheRunFolderAlone) {
+  ASSERT_EQ(shell("mkdir own && cp run.yaml own/config.yaml && " + launcher() + " own/config.yaml run.dir=own").status,
+            0);
+  EXPECT_EQ(read("own/config.yaml"), read("run.yaml"));
+  EXPECT_THAT(read("own/config.resolved.yaml"), HasSubstr("global_batch_size: 12"));
+}
+
+TEST_F(Train, EvalSaysWhenItScoresRandomWeights) {
+  EXPECT_TRUE(says_once(shell(launcher() + " eval run.yaml run.dir=typo"), 0,
+                        "random weights, since typo holds no checkpoint"));
+}
+
+TEST_F(Train, DataThatShrinksUnderItIsNamedAsTheCause) {
+  const std::string shrink = " & until [ -s runs/run/metrics.jsonl ]; do sleep 0.01; done; : > text.txt; wait $!";
+  EXPECT_TRUE(says_once(shell(launcher() + " run.yaml training.steps=100000" + shrink), 1, "was shortened"));
+}
+
 TEST_F(Train, ThreeShardedRanksMatchOne) {
   ASSERT_TRUE(says_once(train(sgd + "training.micro_batch_size=3", 3), 0, "finished 4 steps"));
   expect_one_rank_agrees(sgd);

@@ -49,6 +49,10 @@ dist::Texts describe_experiment(const Setup& setup, Device device) {
   // Two ways of saying the same thing are the same experiment, and one way that has come to mean another thing is not.
   Config config = setup.config;
   config.model.config.reset();
+  if (auto& folder = config.model.from_pretrained) folder = (*folder / "").lexically_normal().parent_path();
+  for (auto* entries : {&config.data.train, &config.data.validation}) {
+    for (DataEntry& entry : *entries) entry.path = entry.path.lexically_normal();
+  }
   config.model.balancing = config.model.decoder.balancing;
   config.training.precision = config.training.precision.value_or(precision_on(device, config));
   config.checkpoint.export_dtype = config.checkpoint.export_dtype.value_or(precision_on(device, config));
@@ -57,18 +61,18 @@ dist::Texts describe_experiment(const Setup& setup, Device device) {
   const json model = json::parse(config.model.decoder.json);
   for (const auto& [name, value] : model.items()) texts["model." + name] = value.dump();
   for (const Key& key : keys_of(config)) texts[key.path] = as_utf8(key.write().value_or("unset"));
-  if (const auto& folder = config.model.from_pretrained; folder && config.model.lora)
-    texts[base_model_note] = as_utf8(canonical(*folder));
+  if (const auto& folder = setup.config.model.from_pretrained) texts[base_model_note] = as_utf8(canonical(*folder));
   if (const auto& tokenizer = setup.dataset.tokenizer; tokenizer && !tokenizer->is_bytes())
     texts["data.tokenizer"] = fmt::format("one with checksum {:016x}", tokenizer->fingerprint());
   if (const std::string& source = setup.dataset.chat_template; !source.empty())
     texts["data.chat_format"] = "a template with checksum " + checksum(source);
 
   for (const auto& [key, entries] :
-       {std::pair{"data.train", config.data.train}, {"data.validation", config.data.validation}}) {
+       {std::pair{"data.train", setup.config.data.train}, {"data.validation", setup.config.data.validation}}) {
     for (const DataEntry& entry : entries) {
       for (const DataFile& file : find_files(entry.path, config.data))
-        texts[as_utf8(fmt::format("{}{}{}", key, file_mark, file.path.string()))] = describe_file(file.path);
+        texts[as_utf8(fmt::format("{}{}{}", key, file_mark, file.path.lexically_normal().string()))] =
+            describe_file(file.path);
     }
   }
   return texts;

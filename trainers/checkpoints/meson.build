@@ -1,1 +1,1 @@
-checkpoints_sources = files('experiment.cpp', 'saved_model.cpp', 'saves.cpp')
+checkpoints_sources = files('experiment.cpp', 'export_folder.cpp', 'saved_model.cpp', 'saves.cpp')

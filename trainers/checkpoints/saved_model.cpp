@@ -1,12 +1,11 @@
 #include <fmt/format.h>
 
-#include <quern/core/io/atomic_file.h>
 #include <quern/nn/hf/config.h>
-#include <quern/nn/hf/weights.h>
 #include <quern/nn/lora.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/config/lora_type.h>
 #include <quern/trainers/config/yaml.h>
+#include <quern/trainers/metrics/metrics.h>
 
 namespace quern::trainers {
 namespace {
@@ -37,11 +36,24 @@ SavedModel load(const dist::Checkpoint& checkpoint, const nn::Placement& placeme
 
 dist::Checkpoint best_in(const fs::path& root) {
   std::optional<dist::Checkpoint> best;
+  dist::Search search;
   for (const auto& [step, folder] : dist::list_checkpoints(root)) {
-    const dist::Checkpoint checkpoint(folder);
-    if (checkpoint.score() && (!best || checkpoint.score() < best->score())) best = checkpoint;
+    try {
+      const dist::Checkpoint& checkpoint = search.found.emplace(dist::Checkpoint(folder));
+      if (checkpoint.score() && (!best || checkpoint.score() < best->score())) best = checkpoint;
+    } catch (const InputError& damage) {
+      search.damaged[folder] = damage.what();
+    }
   }
+  warn_of_damage(search);
   if (!best) reject("no checkpoint in {} has a validation loss, so none is the best", root.string());
+  const dist::Texts& notes = search.found.value().notes();
+  if (const auto note = notes.find(best_note); note != notes.end()) {
+    const int64_t step = parse_record(note->second).step;
+    if (step != best->step())
+      fmt::print(stderr, "warning: step {} was the best, but is not kept; step {} is the best that is\n", step,
+                 best->step());
+  }
   return *best;
 }
 
@@ -79,20 +91,6 @@ void warn_of_damage(const dist::Search& search) {
   std::fflush(stdout);
   for (const auto& [folder, fault] : search.damaged)
     fmt::print(stderr, "warning: {} is damaged, and was not loaded: {}\n", folder.filename().string(), fault);
-}
-
-void export_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const fs::path& folder, DType dtype,
-                   bool writes) {
-  nn::hf::export_model(model, folder, {.dtype = dtype, .writes = writes});
-  if (!writes) return;
-  for (const auto& [name, text] : tokenizer_files) write_file(folder / name, text);
-}
-
-void export_adapter_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const fs::path& folder,
-                           const std::string& base_model, bool writes) {
-  nn::hf::export_adapter(model, folder, base_model, {.writes = writes});
-  if (!writes) return;
-  for (const auto& [name, text] : tokenizer_files) write_file(folder / name, text);
 }
 
 }  // namespace quern::trainers

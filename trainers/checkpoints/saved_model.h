@@ -8,14 +8,16 @@ namespace quern::trainers {
 
 inline std::filesystem::path checkpoints_of(const std::filesystem::path& run_dir) { return run_dir / "checkpoints"; }
 
-/// In the checkpoints of a LoRA run on a pretrained model: that model's folder, as an absolute path.
+/// In the checkpoints of a run on a pretrained model: that model's folder, as an absolute path.
 constexpr const char* base_model_note = "base model";
+/// The record of the step with the lowest validation loss so far.
+constexpr const char* best_note = "best metrics";
 
 struct SavedModel {
   std::unique_ptr<nn::Decoder> model;  ///< wholly frozen
   /// Its notes hold the run's keys, and its folder can be passed to Tokenizer::open if it has a tokenizer.json.
   dist::Checkpoint checkpoint;
-  dist::Texts tokenizer_files;
+  dist::Texts companions;  ///< the tokenizer's files, and a pretrained model's generation_config.json
 };
 
 /// Whether `folder` is a run's folder with checkpoints in it, or one checkpoint.
@@ -27,12 +29,5 @@ SavedModel load_saved_model(const std::filesystem::path& folder, const nn::Place
 
 /// Warns, on stderr, of the checkpoints that were passed over.
 void warn_of_damage(const dist::Search& search);
-
-/// A Hugging Face folder. All processes that share the model call it, and one `writes`.
-void export_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const std::filesystem::path& folder,
-                   DType dtype, bool writes = true);
-/// The same for LoRA's adapters alone.
-void export_adapter_folder(nn::Decoder& model, const dist::Texts& tokenizer_files, const std::filesystem::path& folder,
-                           const std::string& base_model, bool writes = true);
 
 }  // namespace quern::trainers

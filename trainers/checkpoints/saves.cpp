@@ -3,17 +3,23 @@
 #include <quern/trainers/checkpoints/experiment.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/checkpoints/saves.h>
+#include <quern/trainers/config/yaml.h>
 
 namespace quern::trainers {
 namespace {
 
 constexpr const char* latest_note = "latest metrics";
-constexpr const char* best_note = "best metrics";
 constexpr const char* due_note = "evaluation is due";
 
-dist::CheckpointerOptions options_for(const Trainer& trainer) {
-  const Config& config = trainer.config();
+dist::Texts companions_of(const Trainer& trainer) {
+  constexpr const char* name = "generation_config.json";
   dist::Texts files = trainer.dataset().tokenizer_files();
+  const auto& folder = trainer.config().model.from_pretrained;
+  if (folder && exists(*folder / name)) files[name] = read_config_file(*folder / name);
+  return files;
+}
+
+dist::CheckpointerOptions options_for(const Config& config, dist::Texts files) {
   files["config.json"] = config.model.decoder.json;
   return {config.checkpoint.keep_last, config.checkpoint.keep_best, std::move(files)};
 }
@@ -48,8 +54,9 @@ bool check_resume(const Config& config, const dist::Texts& experiment, const dis
 Saves::Saves(Trainer& trainer, dist::Texts experiment)
     : trainer_(trainer),
       experiment_(std::move(experiment)),
+      companions_(companions_of(trainer)),
       checkpointer_(checkpoints_of(trainer.config().run.dir), trainer.model(), trainer.optimizer(), trainer.world(),
-                    options_for(trainer)) {}
+                    options_for(trainer.config(), companions_)) {}
 
 Standing Saves::resume() {
   const Config& config = trainer_.config();
@@ -58,6 +65,7 @@ Standing Saves::resume() {
   if (!search.found) return {};
   trainer_.optimizer().set_lr(config.optimizer.lr);
   const dist::Texts& notes = search.found->notes();
+  if (notes.contains(base_model_note)) experiment_[base_model_note] = notes.at(base_model_note);
   return {parse_record(notes.at(latest_note)), parse_record(notes.at(best_note)), notes.contains(due_note)};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <quern/dist/checkpoint.h>
+#include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/metrics/metrics.h>
 #include <quern/trainers/trainer.h>
 
@@ -21,11 +22,16 @@ class Saves {
   /// Loads the newest good checkpoint. Without any, the result is that of step 0.
   Standing resume();
   void save(const Standing& standing);
+  /// The folder that the weights first came from, whatever the config says by now.
+  const std::string& base_model() const { return experiment_.at(base_model_note); }
+  /// The files that go with the weights.
+  const dist::Texts& companions() const { return companions_; }
   dist::Checkpointer& checkpointer() { return checkpointer_; }
 
  private:
   Trainer& trainer_;
   dist::Texts experiment_;
+  dist::Texts companions_;
   dist::Checkpointer checkpointer_;
 };
 

@@ -21,9 +21,10 @@ bool has_own_checkpoint(const Setup& setup, const dist::World& world) {
     reject("{} holds the checkpoints of another model:{}\ngive that model's keys, or another run.dir",
            config.run.dir.string(), list_changes(changes));
   });
-  if (!changes.empty() && world.rank() == 0) {
-    fmt::print("evaluating {}, since {} holds the checkpoints of another model:{}\n",
-               config.model.from_pretrained->string(), config.run.dir.string(), list_changes(changes));
+  if ((!newest || !changes.empty()) && world.rank() == 0) {
+    fmt::print("evaluating {}, since {} holds {}\n", config.model.from_pretrained.value_or("random weights").string(),
+               config.run.dir.string(),
+               newest ? "the checkpoints of another model:" + list_changes(changes) : "no checkpoint");
   }
   return newest && changes.empty();
 }

@@ -1,9 +1,8 @@
 #include <csignal>
 
-#include <quern/core/io/atomic_file.h>
 #include <quern/dist/watchdog.h>
 #include <quern/trainers/checkpoints/experiment.h>
-#include <quern/trainers/checkpoints/saved_model.h>
+#include <quern/trainers/checkpoints/export_folder.h>
 #include <quern/trainers/commands/commands.h>
 #include <quern/trainers/interruptions.h>
 #include <quern/trainers/loop.h>
@@ -15,19 +14,24 @@
 namespace quern::trainers {
 namespace {
 
-void hand_over(const Trainer& trainer, const dist::Texts& experiment) {
+void check_exports(const Config& config) {
+  const std::filesystem::path base = config.model.from_pretrained.value_or("");
+  if (config.checkpoint.export_hf) check_export_folder(config.run.dir / "hf", base);
+  if (config.checkpoint.export_adapter) check_export_folder(config.run.dir / "adapter", base);
+}
+
+void hand_over(const Trainer& trainer, const Saves& saves) {
   const Config& config = trainer.config();
   const bool speaks = trainer.world().rank() == 0;
   if (config.checkpoint.export_hf) {
     const auto folder = config.run.dir / "hf";
     const DType dtype = config.checkpoint.export_dtype.value_or(trainer.layout().dtype());
-    export_folder(trainer.model(), trainer.dataset().tokenizer_files(), folder, dtype, speaks);
+    export_folder(trainer.model(), saves.companions(), folder, dtype, speaks);
     if (speaks) fmt::print("exported to {}\n", folder.string());
   }
   if (config.checkpoint.export_adapter) {
     const auto folder = config.run.dir / "adapter";
-    export_adapter_folder(trainer.model(), trainer.dataset().tokenizer_files(), folder, experiment.at(base_model_note),
-                          speaks);
+    export_adapter_folder(trainer.model(), saves.companions(), folder, saves.base_model(), speaks);
     if (speaks) fmt::print("exported the adapter to {}\n", folder.string());
   }
   if (config.run.sample_tokens > 0) {
@@ -49,7 +53,10 @@ void train(const std::vector<std::string>& words, const dist::World& world) {
   const RunFolder folder(setup.config, world);
   const dist::World on_device = Trainer::join(setup.config);
   dist::Texts experiment;
-  together(world, [&] { experiment = describe_experiment(setup, on_device.device()); });
+  together(world, [&] {
+    check_exports(setup.config);
+    experiment = describe_experiment(setup, on_device.device());
+  });
   setup.has_checkpoint = check_resume(setup.config, experiment, world);
 
   const dist::Watchdog watchdog(world, {setup.config.debug.timeout, [] { return has_caught(SIGTERM); }});
@@ -58,11 +65,11 @@ void train(const std::vector<std::string>& words, const dist::World& world) {
     Saves saves(*trainer, experiment);
     const Standing standing = saves.resume();
     if (world.rank() == 0) {
-      write_file(trainer->config().run.dir / "config.yaml", to_yaml(trainer->config()));
+      write_resolved_config(trainer->config());
       fmt::print("{}\n", summarize(*trainer));
       std::fflush(stdout);
     }
-    if (run_loop(*trainer, saves, standing)) hand_over(*trainer, experiment);
+    if (run_loop(*trainer, saves, standing)) hand_over(*trainer, saves);
   });
 }
 

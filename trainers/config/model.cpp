@@ -48,6 +48,9 @@ BaseFile read_base(const Config& config) {
     if (std::error_code error; folder && !is_directory(*folder, error)) {
       reject("{} is not a folder; download the model first, and give its path", folder->string());
     }
+    if (std::error_code error; folder && !exists(*path, error) && exists(*folder / "checkpoints", error)) {
+      reject("{} is a run's folder; make a model of it with train export first", folder->string());
+    }
     BaseFile base{*path, read_config_file(*path)};
     base.object = nn::hf::parse_object(base.text, base.path);
     return base;
