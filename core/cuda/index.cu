@@ -67,7 +67,8 @@ constexpr int64_t strip_width = int64_t{warp_size} * table_pack;
 /// A block is one warp. It owns a strip of columns in every gridDim.y-th row of the table, and adds to them in order.
 template <class T>
 __global__ void add_rows_in_order_kernel(Lookup lookup, const T* input, float* table) {
-  const int64_t column = blockIdx.x * strip_width + int64_t{threadIdx.x} * table_pack;
+  // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): a thread's offset in its block fits 32 bits
+  const int64_t column = blockIdx.x * strip_width + threadIdx.x * table_pack;
   const int64_t count = lookup.width - column;
   for (int64_t first = 0; first < lookup.count; first += warp_size) {
     const bool present = first + threadIdx.x < lookup.count;

@@ -8,6 +8,7 @@
 namespace quern::cuda {
 namespace {
 
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): a thread's offset in its block fits 32 bits
 constexpr int loads_in_flight = 4;
 
 struct Totals {
@@ -35,11 +36,11 @@ __global__ void __launch_bounds__(block_size) sum_rows_kernel(const T* x, int64_
   x += row * width;
 
   float sum = 0;
-  for (int64_t first = blockIdx.y * tile + int64_t{threadIdx.x} * n; first < end; first += gridDim.y * tile) {
+  for (int64_t first = blockIdx.y * tile + threadIdx.x * n; first < end; first += gridDim.y * tile) {
     std::array<Pack<T>, loads_in_flight> packs;
 #pragma unroll
     for (int u = 0; u < loads_in_flight; ++u) {
-      const int64_t column = first + int64_t{u} * blockDim.x * n;
+      const int64_t column = first + u * blockDim.x * n;
       packs[u] = load(x + column, end - column);
     }
     float part = 0;
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(block_size)
     std::array<Pack<T>, loads_in_flight> packs;
 #pragma unroll
     for (int u = 0; u < loads_in_flight; ++u) {
-      const int64_t row = first + int64_t{u} * blockDim.y;
+      const int64_t row = first + u * blockDim.y;
       packs[u] = load(x + row * width, row < rows ? width - column : 0);
     }
     for (const auto& pack : packs) {
@@ -101,7 +102,7 @@ __global__ void __launch_bounds__(max_block_size)
   const int64_t row = row_index();
 
   Candidate best = none;
-  for (int64_t column = int64_t{threadIdx.x} * n; row < rows && column < width; column += int64_t{blockDim.x} * n) {
+  for (int64_t column = threadIdx.x * n; row < rows && column < width; column += blockDim.x * n) {
     const auto pack = load(x + row * width + column, width - column, none.value);  // padding loses every tie
 #pragma unroll
     for (int i = 0; i < n; ++i) best = better(best, {pack[i], static_cast<int32_t>(column + i)});
@@ -145,6 +146,8 @@ void sum_columns(const T* x, int64_t outer, int64_t rows, int64_t width, Totals 
   sum_columns_kernel<<<grid, block, 0, stream()>>>(x, rows, width, strips, {reinterpret_cast<std::byte*>(partials)});
   sum_columns(partials, outer, grid.y, width, totals);
 }
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace
 
