@@ -119,8 +119,9 @@ TEST_F(Train, EvalSaysWhenItScoresRandomWeights) {
 }
 
 TEST_F(Train, DataThatShrinksUnderItIsNamedAsTheCause) {
+  ASSERT_EQ(shell("seq 300000 > text.txt").status, 0);  // large enough to be mapped; a small one is copied
   const std::string shrink = " & until [ -s runs/run/metrics.jsonl ]; do sleep 0.01; done; : > text.txt; wait $!";
-  EXPECT_TRUE(says_once(shell(launcher() + " run.yaml training.steps=100000" + shrink), 1, "was shortened"));
+  EXPECT_TRUE(says_once(shell(launcher() + " run.yaml training.steps=20000" + shrink), 1, "was shortened"));
 }
 
 TEST_F(Train, ThreeShardedRanksMatchOne) {
