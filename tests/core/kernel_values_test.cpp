@@ -196,9 +196,9 @@ TEST_F(KernelValues, OptimizersFollowTheirFormulas) {
 
 TEST_F(KernelValues, ASkippedStepWritesNothing) {
   const Tensor state = state_with_rate(0.1F);
-  const Tensor grad = Tensor::full({9}, double{inf});
+  const Tensor grad = Tensor::full({9}, HUGE_VAL);
   const Tensors x{Tensor::full({9}, 2), Tensor::full({9}, 2), Tensor::full({9}, 2), Tensor::full({9}, 2, DType::bf16)};
-  kernels::plan_update({.beta1 = 0.9, .beta2 = 0.95}, Tensor::full({1}, double{inf}), state);
+  kernels::plan_update({.beta1 = 0.9, .beta2 = 0.95}, Tensor::full({1}, HUGE_VAL), state);
   kernels::adamw({.first_rate = 0.1F, .second_rate = 0.05F, .weight_decay = 0.1F}, state, grad, x[0], x[1], x[2], x[3]);
   kernels::sgd({.momentum = 0.9F}, state, grad, x[0], x[1], x[3]);
   for (const Tensor& tensor : x) EXPECT_EQ(tensor.values(), Floats(9, 2));
