@@ -31,7 +31,7 @@ train = executable('train', train_main, dependencies: trainers_dep, link_languag
 subdir('packaging')
 
 if get_option('tests') and not meson.is_subproject()
+  subdir('examples')
   subdir('tests')
   subdir('benchmarks')
-  subdir('examples')
 endif

@@ -41,7 +41,7 @@ double needed_rows(const Tensor& chosen, int64_t experts_per_rank) {
 
 /// Routers keep working, but their choice is replaced by one that is uniformly random.
 void route_evenly(trainers::Trainer& trainer, Traffic& traffic) {
-  const nn::DecoderConfig& model = trainer.model().config();
+  const nn::DecoderConfig& model = trainer.config().model.decoder;
   const int64_t ep = trainer.config().parallelism.ep;
   const int64_t tokens = trainer.samples() / trainer.microbatches() * trainer.config().data.seq_len;
   for (nn::ModuleBase* module : trainer.model().modules()) {

@@ -1,6 +1,5 @@
-foreach name, ranks : {'tensors': '1', 'regression': '2', 'mixture': '4'}
-  example = executable(name, name + '.cpp', dependencies: dist_dep, link_language: 'cpp')
-  test(name, mpirun, args: ['--oversubscribe', '--allow-run-as-root', '-np', ranks, example], suite: 'examples')
+examples = {}
+foreach name, layer : {'tensors': dist_dep, 'regression': dist_dep, 'mixture': dist_dep, 'own_model': trainers_dep}
+  examples += {name: executable(name, name + '.cpp', dependencies: layer, link_language: 'cpp')}
 endforeach
-
-test('preemption', files('../tests/examples/preemption'), args: [files('preemptible.sbatch'), train], suite: 'examples')
+preemptible = files('preemptible.sbatch')

@@ -8,8 +8,9 @@
 
 namespace quern::trainers {
 
-std::unique_ptr<nn::Decoder> build_model(const Config& config) {
-  auto model = std::make_unique<nn::Decoder>(config.model.decoder);
+std::unique_ptr<nn::Chain> build_model(const Config& config) {
+  auto model =
+      config.model.registered ? config.model.registered() : std::make_unique<nn::Decoder>(config.model.decoder);
   if (const auto& lora = config.model.lora) blaming(config.cite("model.lora"), [&] { nn::apply_lora(*model, *lora); });
   blaming(config.cite("model.freeze"), [&] {
     for (const std::string& glob : config.model.freeze) nn::freeze(*model, glob);
@@ -36,7 +37,7 @@ dist::ShardOptions shard_options(const Config& config, Device device) {
           .seed = static_cast<uint64_t>(config.run.seed)};
 }
 
-std::unique_ptr<nn::Optimizer> make_optimizer(const Config& config, nn::Decoder& model, int64_t steps) {
+std::unique_ptr<nn::Optimizer> make_optimizer(const Config& config, nn::Model& model, int64_t steps) {
   const OptimizerConfig& given = config.optimizer;
   const Schedule schedule = config.lr_scheduler.over(steps);
   const double clip = config.training.max_grad_norm;

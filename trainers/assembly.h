@@ -4,17 +4,17 @@
 #include <memory>
 
 #include <quern/dist/fsdp.h>
-#include <quern/nn/models/decoder.h>
+#include <quern/nn/model.h>
 #include <quern/nn/optimizer.h>
 #include <quern/trainers/config/config.h>
 
 namespace quern::trainers {
 
 /// It has no memory yet.
-std::unique_ptr<nn::Decoder> build_model(const Config& config);
+std::unique_ptr<nn::Chain> build_model(const Config& config);
 dist::ShardOptions shard_options(const Config& config, Device device);
 /// For a run of that many steps.
-std::unique_ptr<nn::Optimizer> make_optimizer(const Config& config, nn::Decoder& model, int64_t steps);
+std::unique_ptr<nn::Optimizer> make_optimizer(const Config& config, nn::Model& model, int64_t steps);
 /// How many microbatches a rank's `samples` are cut into.
 int64_t count_microbatches(const Config& config, int64_t samples);
 

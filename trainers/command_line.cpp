@@ -13,7 +13,7 @@ void add_config_words(CLI::App& command, std::vector<std::string>& words) {
 }
 
 /// Throws an InputError for a bad command line.
-void parse_and_run(int argc, char** argv, const dist::World& world) {
+void parse_and_run(int argc, char** argv, const Callbacks& callbacks, const dist::World& world) {
   CLI::App app("Trains a language model. Under mpirun or srun, it does so on every rank.", "train");
   app.require_subcommand(0, 1);
   std::vector<std::string> words;
@@ -95,14 +95,14 @@ void parse_and_run(int argc, char** argv, const dist::World& world) {
   } else if (eval) {
     evaluate(words, world);
   } else {
-    train(words, world);
+    train(words, callbacks, world);
   }
 }
 
 }  // namespace
 
-int run_command_line(int argc, char** argv) {
-  return exit_status_of([&](const dist::World& world) { parse_and_run(argc, argv, world); });
+int run_command_line(int argc, char** argv, const Callbacks& callbacks) {
+  return exit_status_of([&](const dist::World& world) { parse_and_run(argc, argv, callbacks, world); });
 }
 
 }  // namespace quern::trainers

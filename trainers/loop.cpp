@@ -2,6 +2,7 @@
 
 #include <quern/trainers/interruptions.h>
 #include <quern/trainers/loop.h>
+#include <quern/trainers/metrics/pool.h>
 #include <quern/trainers/metrics/reporter.h>
 #include <quern/trainers/metrics/timeline.h>
 
@@ -11,9 +12,10 @@ namespace {
 /// A step is reported while the next one runs, unless something has to happen between the two.
 class Loop {
  public:
-  Loop(Trainer& trainer, Saves& saves, const Standing& standing)
+  Loop(Trainer& trainer, Saves& saves, const Standing& standing, const Callbacks& callbacks)
       : trainer_(trainer),
         saves_(saves),
+        callbacks_(callbacks),
         config_(trainer.config()),
         first_(standing.latest.step + 1),
         last_(trainer.dataset().steps),
@@ -26,13 +28,15 @@ class Loop {
       const char* state = is_finished() ? "this run is already finished, at" : "resuming from";
       reporter_.note(fmt::format("{} step {}", state, first_ - 1));
     }
+    if (callbacks_.on_start) callbacks_.on_start(trainer_);
     if (standing_.evaluation_due) close_step(/*is_saved=*/true);
     for (int64_t step = first_; step <= last_ && !interruptions_.must_stop(); ++step) {
       const dist::StepResult result = is_traced(step) ? trace(step) : trainer_.step(step);
       finish_running();
       running_.emplace(step, result);
       interruptions_.poll(/*has_trained=*/true);
-      if (step == first_ || is_saved(step) || is_evaluated(step) || is_traced(step + 1)) finish_running();
+      if (step == first_ || is_saved(step) || is_evaluated(step) || is_traced(step + 1) || is_called_back(step))
+        finish_running();
     }
     saves_.checkpointer().wait();
     if (is_finished()) {
@@ -53,6 +57,7 @@ class Loop {
   bool is_logged(int64_t step) const {
     return step % config_.logging.interval == 0 || step == last_ || standing_.evaluation_due;
   }
+  bool is_called_back(int64_t step) const { return callbacks_.on_log && is_logged(step); }
   bool is_saved(int64_t step) const {
     return step % config_.checkpoint.interval == 0 || step == last_ || interruptions_.must_save();
   }
@@ -83,6 +88,7 @@ class Loop {
     reporter_.count(report);
     standing_.latest = reporter_.measure(report);
     standing_.evaluation_due = is_evaluated(step);
+    if (is_called_back(step)) standing_.latest.own = pool_metrics(callbacks_.on_log(trainer_, step), trainer_.world());
     if (step > first_ + 2 && is_save_near()) saves_.checkpointer().prepare();
     close_step(is_saved(step));
   }
@@ -109,6 +115,7 @@ class Loop {
 
   Trainer& trainer_;
   Saves& saves_;
+  const Callbacks& callbacks_;
   const Config& config_;
   int64_t first_;
   int64_t last_;
@@ -121,6 +128,8 @@ class Loop {
 
 }  // namespace
 
-bool run_loop(Trainer& trainer, Saves& saves, const Standing& standing) { return Loop(trainer, saves, standing).run(); }
+bool run_loop(Trainer& trainer, Saves& saves, const Standing& standing, const Callbacks& callbacks) {
+  return Loop(trainer, saves, standing, callbacks).run();
+}
 
 }  // namespace quern::trainers

@@ -16,7 +16,7 @@ nn::hf::Notes check_pretrained(Setup& setup) {
   return blaming(config.cite("model.from_pretrained"), [&] {
     if (!config.checkpoint.export_dtype && nn::hf::lossless_dtype(*folder) == DType::f32)
       config.checkpoint.export_dtype = DType::f32;
-    return nn::hf::check_weights(*setup.model, *folder);
+    return nn::hf::check_weights(*setup.decoder(), *folder);
   });
 }
 
@@ -29,7 +29,7 @@ std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World&
   });
   auto layout = dist::fully_shard(*setup.model, world, shard_options(config, world.device()));
   if (const auto& folder = config.model.from_pretrained; folder && !setup.has_checkpoint)
-    nn::hf::load_weights(*setup.model, *folder);
+    nn::hf::load_weights(*setup.decoder(), *folder);
   if (world.device() == Device::cuda) nn::annotate_with_nvtx(*setup.model);
   return layout;
 }

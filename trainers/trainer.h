@@ -15,8 +15,11 @@ namespace quern::trainers {
 struct Setup {
   Config config;
   Dataset dataset;
-  std::unique_ptr<nn::Decoder> model;
+  std::unique_ptr<nn::Chain> model;
   bool has_checkpoint = false;  ///< that will be loaded, so the pretrained weights need not be
+
+  /// Null for a registered model.
+  nn::Decoder* decoder() const { return dynamic_cast<nn::Decoder*>(model.get()); }
 };
 
 /// The type of the maths.
@@ -42,7 +45,8 @@ class Trainer {
   const Config& config() const { return setup_.config; }
   const Dataset& dataset() const { return setup_.dataset; }
   const dist::World& world() const { return layout_->mesh().world(); }
-  nn::Decoder& model() const { return *setup_.model; }
+  nn::Chain& model() const { return *setup_.model; }
+  nn::Decoder* decoder() const { return setup_.decoder(); }
   const dist::ShardedModel& layout() const { return *layout_; }
   nn::Optimizer& optimizer() const { return *optimizer_; }
   const dist::GraphChoice& graph_choice() const { return step_.graph_choice(); }

@@ -23,6 +23,7 @@ train_tests = executable(
     'generate_test.cpp',
     'lora_test.cpp',
     'faults_test.cpp',
+    'own_model_test.cpp',
     'plan_test.cpp',
     'resume_test.cpp',
     'run_train.cpp',
@@ -35,7 +36,7 @@ train_tests = executable(
 test(
   'train',
   train_tests,
-  depends: train,
+  depends: [train, examples['own_model']],
   suite: 'trainers',
   workdir: meson.project_source_root(),
   is_parallel: false,

@@ -25,15 +25,15 @@ using ::testing::ThrowsMessage;
 using MetricsTest = InScratchFolder;
 using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-constexpr StepMetrics example{.step = 1200,
-                              .tokens = 5'000'000'000,
-                              .loss = std::numbers::pi,
-                              .grad_norm = 0.42,
-                              .lr = 2.99e-4,
-                              .step_ms = 812,
-                              .tokens_per_sec = 322'837,
-                              .mfu = 0.54,
-                              .peak_gib = 61.3};
+const StepMetrics example{.step = 1200,
+                          .tokens = 5'000'000'000,
+                          .loss = std::numbers::pi,
+                          .grad_norm = 0.42,
+                          .lr = 2.99e-4,
+                          .step_ms = 812,
+                          .tokens_per_sec = 322'837,
+                          .mfu = 0.54,
+                          .peak_gib = 61.3};
 
 TEST_F(MetricsTest, ARecordIsOnDiskAtOnceAndAtFullPrecision) {
   write("metrics.jsonl", "an earlier run\n");

@@ -28,8 +28,8 @@ logging: {{interval: 1}}
                                 default_device()));
 }
 
-std::string TrainTest::launcher(int ranks) {
-  const auto program = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../../train";
+std::string TrainTest::launcher(int ranks, const std::string& name) {
+  const auto program = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../.." / name;
   const std::string mpirun = fmt::format("mpirun --oversubscribe --allow-run-as-root -np {} ", ranks);
   return fmt::format("{}'{}'", ranks > 1 ? mpirun : "", program.string());
 }

@@ -24,7 +24,7 @@ class TrainTest : public ::testing::Test {
   TrainTest();
 
   /// The shell's words that start `train`, on the device of this test program; through mpirun for several ranks.
-  static std::string launcher(int ranks = 1);
+  static std::string launcher(int ranks = 1, const std::string& name = "train");
   /// Runs a command in the test's folder.
   Finished shell(const std::string& command) const;
   /// `train run.yaml`, and then these words.

@@ -6,10 +6,11 @@
 #include <vector>
 
 #include <quern/dist/world.h>
+#include <quern/trainers/callbacks.h>
 
 namespace quern::trainers {
 
-void train(const std::vector<std::string>& words, const dist::World& world);
+void train(const std::vector<std::string>& words, const Callbacks& callbacks, const dist::World& world);
 void evaluate(const std::vector<std::string>& words, const dist::World& world);
 /// Writes the page that compares these runs to the file `out`.
 void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world);

@@ -26,12 +26,12 @@ void hand_over(const Trainer& trainer, const Saves& saves) {
   if (config.checkpoint.export_hf) {
     const auto folder = config.run.dir / "hf";
     const DType dtype = config.checkpoint.export_dtype.value_or(trainer.layout().dtype());
-    export_folder(trainer.model(), saves.companions(), folder, dtype, speaks);
+    export_folder(*trainer.decoder(), saves.companions(), folder, dtype, speaks);
     if (speaks) fmt::print("exported to {}\n", folder.string());
   }
   if (config.checkpoint.export_adapter) {
     const auto folder = config.run.dir / "adapter";
-    export_adapter_folder(trainer.model(), saves.companions(), folder, saves.base_model(), speaks);
+    export_adapter_folder(*trainer.decoder(), saves.companions(), folder, saves.base_model(), speaks);
     if (speaks) fmt::print("exported the adapter to {}\n", folder.string());
   }
   if (config.run.sample_tokens > 0) {
@@ -42,7 +42,7 @@ void hand_over(const Trainer& trainer, const Saves& saves) {
 
 }  // namespace
 
-void train(const std::vector<std::string>& words, const dist::World& world) {
+void train(const std::vector<std::string>& words, const Callbacks& callbacks, const dist::World& world) {
   catch_signal(SIGUSR1);
   std::signal(SIGXFSZ, SIG_IGN);  // a file past its size limit is then an error like a full disk
   Setup setup = check_setup(words, world);
@@ -69,7 +69,7 @@ void train(const std::vector<std::string>& words, const dist::World& world) {
       fmt::print("{}\n", summarize(*trainer));
       std::fflush(stdout);
     }
-    if (run_loop(*trainer, saves, standing)) hand_over(*trainer, saves);
+    if (run_loop(*trainer, saves, standing, callbacks)) hand_over(*trainer, saves);
   });
 }
 

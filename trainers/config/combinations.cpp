@@ -38,8 +38,12 @@ std::vector<Refusal> refusals(const Config& config, const Job& job) {
   const ParallelismConfig& layout = config.parallelism;
   const int64_t ranks = job.world_size.value_or(0);
   const bool has_model = decoder.layers > 0;
+  const bool needs_family = config.model.from_pretrained || config.checkpoint.export_hf || config.run.sample_tokens > 0;
 
   return {
+      {config.model.registered && needs_family,
+       {"model.model_type", "model.from_pretrained", "checkpoint.export_hf", "run.sample_tokens"},
+       "a registered model cannot be loaded from or exported to Hugging Face, nor sampled from"},
       {config.model.from_pretrained && config.model.config,
        {"model.from_pretrained", "model.config"},
        "a pretrained folder has its own config.json, so give only one"},

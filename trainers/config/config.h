@@ -14,6 +14,7 @@
 #include <quern/core/schedule.h>
 #include <quern/dist/modes.h>
 #include <quern/nn/lora/options.h>
+#include <quern/nn/model.h>
 #include <quern/nn/models/decoder_config.h>
 #include <quern/trainers/tokenizer/chat.h>
 #include <quern/trainers/tokenizer/tokenizer.h>
@@ -49,6 +50,8 @@ struct ModelConfig {
   double z_loss_coef{};
   std::map<std::string, std::string> inline_keys;  ///< Hugging Face's keys, each with its value as JSON
   nn::DecoderConfig decoder;                       ///< what all of the above comes to
+  /// Makes a registered model, for which `decoder` has only its `json` and `vocab_size`.
+  std::function<std::unique_ptr<nn::Chain>()> registered;
 };
 
 struct DataEntry {

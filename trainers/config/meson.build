@@ -5,6 +5,7 @@ config_sources = files(
   'keys.cpp',
   'load.cpp',
   'model.cpp',
+  'registry.cpp',
   'suggest.cpp',
   'value.cpp',
   'yaml.cpp',

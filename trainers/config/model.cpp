@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <array>
 
 #include <quern/nn/hf/config_reader.h>
 #include <quern/trainers/config/given.h>
 #include <quern/trainers/config/model.h>
+#include <quern/trainers/config/registry.h>
 #include <quern/trainers/config/suggest.h>
 #include <quern/trainers/config/yaml.h>
 
@@ -79,10 +81,9 @@ void set_key(const Value& value, json& object) {
   reject("{}: there is no model; give model.from_pretrained, model.config or model.model_type", sources);
 }
 
-void check_names(const std::vector<Value>& values, const json& model_type) {
-  if (!model_type.is_string()) return;  // parse_config refuses it
+void check_names(const std::vector<Value>& values, const std::vector<std::string>& model_keys) {
   std::vector<std::string> known = declared_paths();
-  for (const std::string& key : nn::hf::config_keys(model_type.get<std::string>())) known.push_back("model." + key);
+  for (const std::string& key : model_keys) known.push_back("model." + key);
   for (const Value& value : values) {
     const std::string path = "model." + top_key(value);
     if (std::ranges::count(known, path) == 0) reject_unknown_key(value.origin, path, known);
@@ -104,6 +105,40 @@ void apply_balancing(ModelConfig& model) {
   model.decoder.z_loss_coef = static_cast<float>(model.z_loss_coef);
 }
 
+/// The value of `key`, which has the type of `fallback`, or else that. It is written back in its type.
+ModelKeys::Value settle(const std::string& key, const ModelKeys::Value& fallback, json& object) {
+  json& given = object[key];
+  const std::array<std::pair<bool, const char*>, 4> kinds{{{given.is_boolean(), "true or false"},
+                                                           {given.is_number_integer(), "an integer"},
+                                                           {given.is_number(), "a number"},
+                                                           {given.is_string(), "text"}}};
+  if (const auto [fits, kind] = kinds[fallback.index()]; !fits && !given.is_null())
+    throw nn::hf::ConfigError(key, fmt::format("{} must be {}, but is {}", key, kind, dump(given)));
+  return std::visit(
+      [&]<class T>(const T& otherwise) -> ModelKeys::Value {
+        T value = given.is_null() ? otherwise : given.get<T>();
+        given = value;
+        return value;
+      },
+      fallback);
+}
+
+void resolve_registered(const RegisteredModel& registered, const std::vector<Value>& values, json& object,
+                        ModelConfig& model) {
+  ModelKeys keys{registered.defaults};
+  keys.values.emplace("vocab_size", 0);
+  std::vector<std::string> names{"model_type", "eos_token_id"};
+  for (auto& [key, value] : keys.values) {
+    names.push_back(key);
+    value = settle(key, value, object);
+  }
+  check_names(values, names);
+  model.decoder.vocab_size = keys.get<int64_t>("vocab_size");
+  if (model.decoder.vocab_size < 1) throw nn::hf::ConfigError("vocab_size", "vocab_size must be at least 1");
+  model.decoder.json = dump(object);
+  model.registered = [make = registered.make, keys] { return make(keys); };
+}
+
 }  // namespace
 
 void resolve_model(const std::vector<Value>& values, const std::string& sources, Config& config) {
@@ -121,7 +156,11 @@ void resolve_model(const std::vector<Value>& values, const std::string& sources,
     if (config.model.from_pretrained && !object.value("quantization_config", json()).is_null()) {
       throw nn::hf::ConfigError("quantization_config", "quantization_config is set: Quern loads no quantized weights");
     }
-    check_names(values, object.value("model_type", json()));
+    if (const json type = object.value("model_type", json()); type.is_string()) {  // or parse_config refuses it
+      if (const RegisteredModel* registered = find_registered(type))
+        return resolve_registered(*registered, values, object, config.model);
+      check_names(values, nn::hf::config_keys(type.get<std::string>()));
+    }
     config.model.decoder = nn::hf::parse_config(dump(object));
     apply_balancing(config.model);
   } catch (const nn::hf::ConfigError& error) {

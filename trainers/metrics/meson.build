@@ -1,1 +1,9 @@
-metrics_sources = files('metrics.cpp', 'progress.cpp', 'reporter.cpp', 'summary.cpp', 'tensorboard.cpp', 'timeline.cpp')
+metrics_sources = files(
+  'metrics.cpp',
+  'pool.cpp',
+  'progress.cpp',
+  'reporter.cpp',
+  'summary.cpp',
+  'tensorboard.cpp',
+  'timeline.cpp',
+)

@@ -14,7 +14,8 @@ namespace {
 /// fmt writes the shortest digits that read back as the same double.
 std::string field(std::string_view key, std::optional<double> value) {
   if (!value) return "";
-  return std::isfinite(*value) ? fmt::format(", \"{}\": {}", key, *value) : fmt::format(", \"{}\": null", key);
+  return fmt::format(", {}: {}", nlohmann::json(key).dump(),
+                     std::isfinite(*value) ? fmt::format("{}", *value) : "null");
 }
 
 /// A job that was killed leaves later records, and maybe half of one.
@@ -34,18 +35,20 @@ size_t bytes_up_to(const std::filesystem::path& path, int64_t kept) {
 
 }  // namespace
 
-std::array<TaggedValue, 11> scalars_of(const StepMetrics& metrics) {
-  return {{{"tokens", static_cast<double>(metrics.tokens)},
-           {"train/loss", metrics.loss},
-           {"train/aux_loss", metrics.aux_loss},
-           {"train/grad_norm", metrics.grad_norm},
-           {"train/lr", metrics.lr},
-           {"val/loss", metrics.val_loss},
-           {"perf/step_ms", metrics.step_ms},
-           {"perf/tokens_per_sec", metrics.tokens_per_sec},
-           {"perf/mfu", metrics.mfu},
-           {"mem/peak_gib", metrics.peak_gib},
-           {"moe/max_load", metrics.max_load}}};
+std::vector<TaggedValue> scalars_of(const StepMetrics& metrics) {
+  std::vector<TaggedValue> scalars{{"tokens", static_cast<double>(metrics.tokens)},
+                                   {"train/loss", metrics.loss},
+                                   {"train/aux_loss", metrics.aux_loss},
+                                   {"train/grad_norm", metrics.grad_norm},
+                                   {"train/lr", metrics.lr},
+                                   {"val/loss", metrics.val_loss},
+                                   {"perf/step_ms", metrics.step_ms},
+                                   {"perf/tokens_per_sec", metrics.tokens_per_sec},
+                                   {"perf/mfu", metrics.mfu},
+                                   {"mem/peak_gib", metrics.peak_gib},
+                                   {"moe/max_load", metrics.max_load}};
+  for (const auto& [tag, value] : metrics.own) scalars.push_back({tag, value});
+  return scalars;
 }
 
 std::string format_record(const StepMetrics& metrics) {

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace quern::trainers {
 
@@ -23,6 +24,7 @@ struct StepMetrics {
   double peak_gib = 0;
   std::optional<double> aux_loss;  ///< these two only for a mixture of experts
   std::optional<double> max_load;
+  std::map<std::string, double> own;  ///< from a callback
 };
 
 struct TaggedValue {
@@ -30,9 +32,9 @@ struct TaggedValue {
   std::optional<double> value;
 };
 /// All but the step, under the names that they have in metrics.jsonl and in TensorBoard.
-std::array<TaggedValue, 11> scalars_of(const StepMetrics& metrics);
+std::vector<TaggedValue> scalars_of(const StepMetrics& metrics);
 
-/// A line of metrics.jsonl, without its end, and the reverse. A null is read as NaN.
+/// A line of metrics.jsonl, without its end, and the reverse. A null is read as NaN, and `own` is not read.
 std::string format_record(const StepMetrics& metrics);
 StepMetrics parse_record(std::string_view line);
 

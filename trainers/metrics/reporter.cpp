@@ -58,8 +58,8 @@ StepMetrics Reporter::measure(const dist::StepReport& report) const {
                       .peak_gib = static_cast<double>(memory_stats(trainer_.world().device()).peak) / (1 << 30),
                       .max_load = report.max_load};
   if (report.max_load) metrics.aux_loss = report.auxiliary_loss;
-  if (peak_flops_) {
-    metrics.mfu = metrics.tokens_per_sec * trainer_.model().flops_per_token(config.data.seq_len) /
+  if (peak_flops_ && trainer_.decoder() != nullptr) {
+    metrics.mfu = metrics.tokens_per_sec * trainer_.decoder()->flops_per_token(config.data.seq_len) /
                   (*peak_flops_ * trainer_.world().size());
   }
   return metrics;

@@ -14,17 +14,19 @@ std::string counted(int64_t count, std::string_view noun, std::string_view plura
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
 }
 
-std::string describe_model(nn::Decoder& model) {
+std::string describe_model(const Trainer& trainer) {
   int64_t all = 0;
   int64_t trained = 0;
-  for (const nn::Parameter& parameter : model.parameters()) {
+  for (const nn::Parameter& parameter : trainer.model().parameters()) {
     all += parameter.shape().numel();
     trained += parameter.trainable() ? parameter.shape().numel() : 0;
   }
-  const nn::DecoderConfig& config = model.config();
-  return fmt::format("{} parameters{}, {} layers of width {}{}, vocabulary {}", rounded(all),
-                     rounded(trained) != rounded(all) ? fmt::format(" ({} trained)", rounded(trained)) : "",
-                     config.layers, config.width, config.experts > 0 ? fmt::format(", {} experts", config.experts) : "",
+  const nn::DecoderConfig& config = trainer.config().model.decoder;
+  std::string shape = fmt::format("{} layers", trainer.model().blocks().size());
+  if (trainer.decoder() != nullptr) shape += fmt::format(" of width {}", config.width);
+  if (config.experts > 0) shape += fmt::format(", {} experts", config.experts);
+  return fmt::format("{} parameters{}, {}, vocabulary {}", rounded(all),
+                     rounded(trained) != rounded(all) ? fmt::format(" ({} trained)", rounded(trained)) : "", shape,
                      config.vocab_size);
 }
 
@@ -72,8 +74,8 @@ std::string summarize(const Trainer& trainer) {
   return fmt::format(
       "model   {}\ndata    {}\nbatch   {}\nlayout  {}\ndevice  {}\n"
       "memory  {} on this rank for weights, gradients and optimizer state\noutput  {}\n",
-      describe_model(trainer.model()), describe_data(trainer.dataset()), describe_batch(trainer),
-      describe_layout(trainer), describe_device(trainer), format_memory(gib), trainer.config().run.dir.string());
+      describe_model(trainer), describe_data(trainer.dataset()), describe_batch(trainer), describe_layout(trainer),
+      describe_device(trainer), format_memory(gib), trainer.config().run.dir.string());
 }
 
 }  // namespace quern::trainers

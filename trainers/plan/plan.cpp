@@ -110,7 +110,7 @@ class Rehearsal {
   int64_t before_ = memory_stats(Device::cuda).used;
   Traffic traffic_;
   StagePlan plan_;
-  std::unique_ptr<nn::Decoder> model_;
+  std::unique_ptr<nn::Chain> model_;
   std::shared_ptr<dist::ShardedModel> layout_;
   std::unique_ptr<nn::Optimizer> optimizer_;
 };
