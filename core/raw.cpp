@@ -43,6 +43,19 @@ std::optional<Shape> view_strides(const Tensor& x, const Shape& shape) {
 
 std::byte* address(const Tensor& x) { return x.storage()->data("join") + x.offset() * size_of(x.dtype()); }
 
+/// Has a storage of its own, which stays where `first`'s is now.
+Tensor view_from(const Tensor& first, const Shape& shape, const Shape& strides) {
+  auto storage = std::make_shared<Storage>(first.device(), "");
+  storage->bind(first);
+  return {std::move(storage), first.dtype(), shape, strides, 0};
+}
+
+/// The elementwise kernels would take FP8 for a wider type, and run past its end.
+const Tensor& not_fp8(const char* op, const Tensor& x) {
+  require(!is_fp8(x.dtype()), "{}: {} is FP8, which only matrix products read and write", op, x);
+  return x;
+}
+
 bool follows(const Tensor& a, const Tensor& b) {
   return a.storage()->is_bound() && a.storage()->block() == b.storage()->block() && a.dtype() == b.dtype() &&
          a.is_contiguous() && b.is_contiguous() && a.shape().without(0) == b.shape().without(0) &&
@@ -108,9 +121,7 @@ Tensor join(std::span<const Tensor> parts) {
     rows += parts[i].size(0);
   }
   const Shape shape = first.shape().with(0, rows);
-  auto storage = std::make_shared<Storage>(first.device(), "");
-  storage->bind(first);
-  return {std::move(storage), first.dtype(), shape, row_major_strides(shape), 0};
+  return view_from(first, shape, row_major_strides(shape));
 }
 
 Tensor join_spaced(std::span<const Tensor> parts) {
@@ -125,18 +136,21 @@ Tensor join_spaced(std::span<const Tensor> parts) {
   for (size_t i = 1; i < parts.size(); ++i) {
     if (step < first.numel() || address(parts[i]) - address(parts[i - 1]) != step * bytes) return {};
   }
-  auto storage = std::make_shared<Storage>(first.device(), "");
-  storage->bind(first);
-  return {std::move(storage), first.dtype(), first.shape().inserted(0, std::ssize(parts)),
-          row_major_strides(first.shape()).inserted(0, step), 0};
+  return view_from(first, first.shape().inserted(0, std::ssize(parts)),
+                   row_major_strides(first.shape()).inserted(0, step));
 }
 
-void copy(const Tensor& from, const Tensor& to) { kernels::copy(expand(from, to.shape()), to); }
+void copy(const Tensor& from, const Tensor& to) {
+  kernels::copy(expand(not_fp8("copy", from), to.shape()), not_fp8("copy", to));
+}
 
-void fill(const Tensor& x, double value) { kernels::fill(value, x); }
+void fill(const Tensor& x, double value) {
+  require(x.dtype() != DType::i32 || (value >= INT32_MIN && value <= INT32_MAX), "fill: {} cannot hold {}", x, value);
+  kernels::fill(value, not_fp8("fill", x));
+}
 
 void add_to(const Tensor& total, const Tensor& x) {
-  kernels::binary(fn::Add{}, total, expand(x, total.shape()), total);
+  kernels::binary(fn::Add{}, not_fp8("add_to", total), expand(not_fp8("add_to", x), total.shape()), total);
 }
 
 Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), x.device()); }
