@@ -7,7 +7,7 @@ headers_from_data = import('fs').relative_to(
 )
 foreach layer : ['core', 'autograd', 'nn', 'dist', 'trainers']
   folder = meson.project_source_root() / layer
-  others = run_command('find', folder, '-type', 'f', '!', '-name', '*.h', '-printf', '%P\n', check: true)
+  others = run_command('find', folder, '-type', 'f', '!', '-name', '*.h', '!', '-name', '*.cuh', '-printf', '%P\n', check: true)
   install_subdir(folder, install_dir: get_option('includedir') / 'quern', exclude_files: others.stdout().split())
   # configs/tiny.yaml learns from the headers.
   install_symlink(layer, install_dir: get_option('datadir') / 'quern', pointing_to: headers_from_data / layer)
