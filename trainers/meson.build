@@ -6,6 +6,9 @@ subdir('data')
 subdir('metrics')
 subdir('report')
 
+cpp.has_header('CLI/CLI.hpp', required: true)
+cpp.has_header('protozero/pbf_builder.hpp', required: true)
+
 trainers_lib = library(
   'quern-trainers',
   checkpoints_sources + command_sources + config_sources + data_sources + metrics_sources + report_sources + files(

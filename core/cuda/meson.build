@@ -5,6 +5,21 @@ cuda_libraries_dep = dependency('cuda', modules: ['cudart', 'cublasLt', 'nvrtc']
 cuda_root = import('fs').parent(import('fs').parent(find_program('nvcc', '/usr/local/cuda/bin/nvcc').full_path()))
 cudnn_dep = cpp.find_library('cudnn', dirs: cuda_root / 'lib64')
 
+# These two are headers alone. scripts/setup puts them in .venv.
+packages = run_command('sh', '-c', 'echo "$0"/.venv/lib/python*/site-packages', meson.project_source_root(), check: true)
+header_folders = {}
+foreach name, where : {
+  'cudnn_frontend': ['include', 'cudnn_frontend.h'],
+  'cutlass': ['cutlass_library/source/include', 'cutlass/cutlass.h'],
+}
+  folder = get_option(name) == '' ? packages.stdout().strip() / where[0] : get_option(name)
+  if not import('fs').exists(folder / where[1])
+    error('@0@ is not in @1@. Run @2@, or set the option @3@, or set cuda=disabled.'.format(
+      where[1], folder, meson.project_source_root() / 'scripts/setup', name))
+  endif
+  header_folders += {name: folder}
+endforeach
+
 # fmt 9 turns constexpr off under nvcc, and then fails to compile as C++20.
 nvcc_args = ['--expt-relaxed-constexpr', '-DFMT_USE_CONSTEXPR=1']
 if get_option('werror')
@@ -12,20 +27,19 @@ if get_option('werror')
 endif
 # These arguments are for the kernels that run only on Hopper. Without NDEBUG, ptxas serialises their wgmma instructions.
 hopper_args = nvcc_args + ['-gencode=arch=compute_90a,code=sm_90a', '-DNDEBUG']
-cutlass_include = get_option('cutlass') == '' ? [] : ['-isystem=' + get_option('cutlass')]
+cutlass_include = '-isystem=' + header_folders['cutlass']
 foreach arch : get_option('gpu_archs')
+  if arch.version_compare('<80')
+    error(f'gpu_archs has @arch@, but the kernels need a compute capability of 80 or more.')
+  endif
   nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
 endforeach
 
 # The frontend's headers compile in half the time this way, and none of their code is hot.
-cudnn_frontend_args = ['-DCUDNN_FRONTEND_SKIP_JSON_LIB']
-if get_option('cudnn_frontend') != ''
-  cudnn_frontend_args += '-isystem' + get_option('cudnn_frontend')
-endif
 cuda_attention = static_library(
   'quern-cuda-attention',
   'attention.cpp',
-  cpp_args: cudnn_frontend_args,
+  cpp_args: ['-DCUDNN_FRONTEND_SKIP_JSON_LIB', '-isystem' + header_folders['cudnn_frontend']],
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
   override_options: ['optimization=1'],
