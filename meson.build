@@ -5,7 +5,7 @@ project(
   meson_version: '>=1.7',
   default_options: [
     'cpp_std=c++20',
-    'buildtype=release',
+    'debug=false', # not buildtype, which in a subproject would override the next
     'optimization=2',
     'b_ndebug=true',
     'warning_level=2',
