@@ -1,12 +1,18 @@
 #include <algorithm>
 
 #include <quern/core/portable.h>
+#include <quern/nn/fp8.h>
 #include <quern/nn/lora.h>
+#include <quern/nn/models/decoder.h>
 #include <quern/trainers/assembly.h>
-#include <quern/trainers/data/blaming.h>
-#include <quern/trainers/trainer.h>
+#include <quern/trainers/blaming.h>
 
 namespace quern::trainers {
+
+DType precision_on(Device device, const Config& config) {
+  if (config.training.precision == DType::e4m3) return DType::bf16;
+  return config.training.precision.value_or(device == Device::cuda ? DType::bf16 : DType::f32);
+}
 
 std::unique_ptr<nn::Chain> build_model(const Config& config) {
   auto model =

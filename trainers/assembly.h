@@ -10,6 +10,8 @@
 
 namespace quern::trainers {
 
+/// The type of the maths.
+DType precision_on(Device device, const Config& config);
 /// It has no memory yet.
 std::unique_ptr<nn::Chain> build_model(const Config& config);
 dist::ShardOptions shard_options(const Config& config, Device device);

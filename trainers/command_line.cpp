@@ -42,20 +42,20 @@ void parse_and_run(int argc, char** argv, const Callbacks& callbacks, const dist
   exporting.add_flag("--adapter", exported.adapter, "Writes LoRA's adapters alone, for PEFT, instead of merging them");
 
   CLI::App& preparing = *app.add_subcommand("prepare", "Tokenizes text into Megatron's PREFIX.bin and PREFIX.idx");
-  PrepareOptions prepared;
+  PrepareRequest prepared;
   preparing.add_option("INPUT", words, "Text or .jsonl files, or globs")->required()->type_name("");
   preparing.add_option("--tokenizer", prepared.tokenizer, "A tokenizer.json, or bytes")->required()->type_name("FILE");
   preparing.add_option("--out", prepared.prefix, "Where to write")->required()->type_name("PREFIX");
   preparing.add_option("--format", prepared.format, "As data.format")->check(CLI::IsMember({"auto", "text"}));
 
   CLI::App& inspecting = *app.add_subcommand("inspect", "Prints a step's samples as text, with the loss mask");
-  InspectOptions inspected;
+  InspectRequest inspected;
   add_config_words(inspecting, words);
   inspecting.add_option("--step", inspected.step, "Steps count from 1")->type_name("N")->capture_default_str();
   inspecting.add_flag("--ids", inspected.ids, "As token ids");
 
   CLI::App& planning = *app.add_subcommand("plan", "Models a job's memory, traffic and bubble; needs no GPU");
-  PlanOptions planned;
+  PlanRequest planned;
   add_config_words(planning, words);
   planning.add_option("--world-size", planned.world_size, "How many GPUs")->type_name("N")->capture_default_str();
   planning.add_option("--memory-gib", planned.memory_gib, "Of each GPU")->type_name("GIB")->capture_default_str();
@@ -78,22 +78,27 @@ void parse_and_run(int argc, char** argv, const Callbacks& callbacks, const dist
     together(world, [&] { reject("{}; see train --help", error.what()); });
   }
 
+  const auto on_rank_0 = [&](const auto& command) {
+    together(world, [&] {
+      if (world.rank() == 0) command();
+    });
+  };
   if (keys) {
-    if (world.rank() == 0) fmt::print("{}", markdown ? config_reference() : config_help());
+    on_rank_0([&] { fmt::print("{}", markdown ? config_reference() : config_help()); });
   } else if (generating) {
-    generate(asked, world);
+    on_rank_0([&] { generate(asked); });
   } else if (exporting) {
-    export_run(exported, world);
+    on_rank_0([&] { export_run(exported); });
   } else if (preparing) {
-    prepare(words, prepared, world);
+    on_rank_0([&] { prepare(words, prepared); });
   } else if (inspecting) {
-    inspect(words, inspected, world);
+    on_rank_0([&] { inspect(words, inspected); });
   } else if (planning) {
-    plan(words, planned, world);
+    on_rank_0([&] { plan(words, planned); });
   } else if (report) {
-    write_report(words, page, world);
+    on_rank_0([&] { write_report(words, page); });
   } else if (eval) {
-    evaluate(words, world);
+    evaluate(words, callbacks, world);
   } else {
     train(words, callbacks, world);
   }

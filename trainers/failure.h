@@ -7,8 +7,6 @@
 
 namespace quern::trainers {
 
-using dist::together;
-
 /// Joins the job, on the CPU, and runs `command`. An error is printed once, and ends every rank.
 int exit_status_of(const std::function<void(const dist::World&)>& command);
 

@@ -4,6 +4,7 @@ subdir('tokenizer')
 subdir('config')
 subdir('data')
 subdir('metrics')
+subdir('plan')
 subdir('report')
 
 cpp.has_header('CLI/CLI.hpp', required: true)
@@ -11,15 +12,14 @@ cpp.has_header('protozero/pbf_builder.hpp', required: true)
 
 trainers_lib = library(
   'quern-trainers',
-  checkpoints_sources + command_sources + config_sources + data_sources + metrics_sources + report_sources + files(
+  [checkpoints_sources, command_sources, config_sources, data_sources, metrics_sources, plan_sources, report_sources],
+  files(
     'assembly.cpp',
     'command_line.cpp',
     'failure.cpp',
     'interruptions.cpp',
     'loop.cpp',
     'out_of_memory.cpp',
-    'plan/plan.cpp',
-    'plan/traffic.cpp',
     'run_folder.cpp',
     'sample.cpp',
     'text_model.cpp',

@@ -3,6 +3,7 @@
 #include <quern/core/out_of_memory.h>
 #include <quern/core/portable.h>
 #include <quern/core/storage.h>
+#include <quern/trainers/assembly.h>
 #include <quern/trainers/out_of_memory.h>
 
 namespace quern::trainers {

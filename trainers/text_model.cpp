@@ -1,8 +1,8 @@
 #include <quern/nn/hf/config_reader.h>
 #include <quern/nn/hf/weights.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/config/yaml.h>
-#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/text_model.h>
 
 namespace quern::trainers {

@@ -1,8 +1,7 @@
 #include <quern/core/fp8_support.h>
 #include <quern/nn/hf/weights.h>
 #include <quern/trainers/assembly.h>
-#include <quern/trainers/data/blaming.h>
-#include <quern/trainers/failure.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/trainer.h>
 
 namespace quern::trainers {
@@ -35,11 +34,6 @@ std::shared_ptr<dist::ShardedModel> shard(const Setup& setup, const dist::World&
 }
 
 }  // namespace
-
-DType precision_on(Device device, const Config& config) {
-  if (config.training.precision == DType::e4m3) return DType::bf16;
-  return config.training.precision.value_or(device == Device::cuda ? DType::bf16 : DType::f32);
-}
 
 Setup check_setup(const std::vector<std::string>& words, const dist::World& world) {
   std::optional<Setup> setup;

@@ -22,9 +22,6 @@ struct Setup {
   nn::Decoder* decoder() const { return dynamic_cast<nn::Decoder*>(model.get()); }
 };
 
-/// The type of the maths.
-DType precision_on(Device device, const Config& config);
-
 /// `words` are config files and overrides. All ranks call it, and if one finds a fault they all throw.
 Setup check_setup(const std::vector<std::string>& words, const dist::World& world);
 

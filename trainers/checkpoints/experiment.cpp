@@ -6,6 +6,7 @@
 
 #include <quern/core/io/mapped_file.h>
 #include <quern/dist/checkpoint/index.h>
+#include <quern/trainers/assembly.h>
 #include <quern/trainers/checkpoints/experiment.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/config/given.h>

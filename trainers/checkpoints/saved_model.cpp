@@ -49,7 +49,7 @@ dist::Checkpoint best_in(const fs::path& root) {
   if (!best) reject("no checkpoint in {} has a validation loss, so none is the best", root.string());
   const dist::Texts& notes = search.found.value().notes();
   if (const auto note = notes.find(best_note); note != notes.end()) {
-    const int64_t step = parse_record(note->second).step;
+    const int64_t step = parse_metrics(note->second).step;
     if (step != best->step())
       fmt::print(stderr, "warning: step {} was the best, but is not kept; step {} is the best that is\n", step,
                  best->step());

@@ -15,9 +15,8 @@ constexpr const char* best_note = "best metrics";
 
 struct SavedModel {
   std::unique_ptr<nn::Decoder> model;  ///< wholly frozen
-  /// Its notes hold the run's keys, and its folder can be passed to Tokenizer::open if it has a tokenizer.json.
-  dist::Checkpoint checkpoint;
-  dist::Texts companions;  ///< the tokenizer's files, and a pretrained model's generation_config.json
+  dist::Checkpoint checkpoint;         ///< its notes hold the run's keys
+  dist::Texts companions;              ///< the tokenizer's files, and a pretrained model's generation_config.json
 };
 
 /// Whether `folder` is a run's folder with checkpoints in it, or one checkpoint.

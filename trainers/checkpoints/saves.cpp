@@ -66,13 +66,13 @@ Standing Saves::resume() {
   trainer_.optimizer().set_lr(config.optimizer.lr);
   const dist::Texts& notes = search.found->notes();
   if (notes.contains(base_model_note)) experiment_[base_model_note] = notes.at(base_model_note);
-  return {parse_record(notes.at(latest_note)), parse_record(notes.at(best_note)), notes.contains(due_note)};
+  return {parse_metrics(notes.at(latest_note)), parse_metrics(notes.at(best_note)), notes.contains(due_note)};
 }
 
 void Saves::save(const Standing& standing) {
   dist::Texts notes = experiment_;
-  notes[latest_note] = format_record(standing.latest);
-  notes[best_note] = format_record(standing.best);
+  notes[latest_note] = format_metrics(standing.latest);
+  notes[best_note] = format_metrics(standing.best);
   if (standing.evaluation_due) notes[due_note] = "true";
   checkpointer_.save(standing.latest.val_loss, std::move(notes));
 }

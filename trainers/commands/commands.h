@@ -1,4 +1,4 @@
-// What `train` can do. All ranks call each command; `words` are config files and overrides, as on the command line.
+// What `train` can do. `words` are config files and overrides, as on the command line.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +10,12 @@
 
 namespace quern::trainers {
 
+// All ranks call these two, and one process each of the others.
 void train(const std::vector<std::string>& words, const Callbacks& callbacks, const dist::World& world);
-void evaluate(const std::vector<std::string>& words, const dist::World& world);
+void evaluate(const std::vector<std::string>& words, const Callbacks& callbacks, const dist::World& world);
+
 /// Writes the page that compares these runs to the file `out`.
-void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world);
+void write_report(const std::vector<std::string>& run_dirs, const std::string& out);
 
 struct ExportRequest {
   std::string run_dir;
@@ -22,7 +24,7 @@ struct ExportRequest {
   bool adapter = false;  ///< LoRA's adapters alone
 };
 /// Writes a checkpoint as a Hugging Face folder.
-void export_run(const ExportRequest& request, const dist::World& world);
+void export_run(const ExportRequest& request);
 
 struct GenerateRequest {
   std::string folder;  ///< a Hugging Face model's, or a run's
@@ -34,28 +36,28 @@ struct GenerateRequest {
   std::string device = "auto";
 };
 /// Prints the model's text as it comes.
-void generate(const GenerateRequest& request, const dist::World& world);
+void generate(const GenerateRequest& request);
 
-struct PrepareOptions {
+struct PrepareRequest {
   std::string tokenizer;
   std::string prefix;
   std::string format = "auto";
 };
 /// Tokenizes text into Megatron's PREFIX.bin and PREFIX.idx.
-void prepare(const std::vector<std::string>& inputs, const PrepareOptions& options, const dist::World& world);
+void prepare(const std::vector<std::string>& inputs, const PrepareRequest& request);
 
-struct InspectOptions {
+struct InspectRequest {
   int64_t step = 1;
   bool ids = false;
 };
 /// Prints the samples of one step.
-void inspect(const std::vector<std::string>& words, const InspectOptions& options, const dist::World& world);
+void inspect(const std::vector<std::string>& words, const InspectRequest& request);
 
-struct PlanOptions {
+struct PlanRequest {
   int world_size = 1;
   double memory_gib = 79.2;  ///< what an 80 GB card offers
 };
 /// Prints each stage's modelled memory and traffic, the pipeline's bubble, and whether the job fits.
-void plan(const std::vector<std::string>& words, const PlanOptions& options, const dist::World& world);
+void plan(const std::vector<std::string>& words, const PlanRequest& request);
 
 }  // namespace quern::trainers

@@ -41,7 +41,7 @@ void load_newest(const Trainer& trainer) {
 
 }  // namespace
 
-void evaluate(const std::vector<std::string>& words, const dist::World& world) {
+void evaluate(const std::vector<std::string>& words, const Callbacks& callbacks, const dist::World& world) {
   Setup setup = check_setup(words, world);
   together(world, [&] {
     if (!setup.dataset.validation)
@@ -53,6 +53,7 @@ void evaluate(const std::vector<std::string>& words, const dist::World& world) {
   const std::unique_ptr<Trainer> trainer = make_trainer(std::move(setup), on_device);
   explaining_memory(*trainer, [&] {
     if (has_checkpoint) load_newest(*trainer);
+    if (callbacks.on_start) callbacks.on_start(*trainer);
     const double loss = trainer->validation_loss().value_or(0);
     if (world.rank() == 0) fmt::print("validation loss {:.6f}\n", loss);
   });

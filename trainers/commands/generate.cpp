@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstdio>
 
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/commands/commands.h>
-#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/text_model.h>
 #include <quern/trainers/tokenizer/chat.h>
 
@@ -64,7 +64,9 @@ std::vector<int32_t> encode_prompt(const GenerateRequest& request, const TextMod
   return ids;
 }
 
-void write_text(const GenerateRequest& request) {
+}  // namespace
+
+void generate(const GenerateRequest& request) {
   if (request.max_tokens < 1) reject("--max-tokens is {}; it must be at least 1", request.max_tokens);
   if (!std::isfinite(request.temperature) || request.temperature < 0)
     reject("--temperature is {}; it must be above 0, or 0 for the likeliest token", request.temperature);
@@ -96,14 +98,6 @@ void write_text(const GenerateRequest& request) {
   const double rate = static_cast<double>(text.size()) / std::chrono::duration<double>(Clock::now() - start).count();
   fmt::print(stderr, "tokens {} | {:.1f} tok/s{}\n", text.size(), rate,
              std::ssize(text) == request.max_tokens ? " | stopped by --max-tokens" : "");
-}
-
-}  // namespace
-
-void generate(const GenerateRequest& request, const dist::World& world) {
-  together(world, [&] {
-    if (world.rank() == 0) write_text(request);
-  });
 }
 
 }  // namespace quern::trainers

@@ -4,7 +4,6 @@
 
 #include <quern/trainers/commands/commands.h>
 #include <quern/trainers/data/dataset.h>
-#include <quern/trainers/failure.h>
 
 namespace quern::trainers {
 namespace {
@@ -53,30 +52,27 @@ void print_ids(const HostBatch& sample) {
 
 }  // namespace
 
-void inspect(const std::vector<std::string>& words, const InspectOptions& options, const dist::World& world) {
-  together(world, [&] {
-    if (world.rank() > 0) return;
-    const Config config = load_words(words);
-    const Dataset dataset = open_dataset(config);
-    if (options.step < 1 || options.step > dataset.steps) {
-      reject("--step is {}, but the run has the steps 1 to {}", options.step, dataset.steps);
+void inspect(const std::vector<std::string>& words, const InspectRequest& request) {
+  const Config config = load_words(words);
+  const Dataset dataset = open_dataset(config);
+  if (request.step < 1 || request.step > dataset.steps) {
+    reject("--step is {}, but the run has the steps 1 to {}", request.step, dataset.steps);
+  }
+  const bool as_text = dataset.tokenizer && !request.ids;
+  const int64_t count = config.training.global_batch_size;
+  fmt::print("step {} of {}; {}\n", request.step, dataset.steps,
+             as_text ? "the tokens in ⟦ ⟧ are scored" : "a target of -100 is not scored");
+  HostBatch sample;
+  for (int64_t i = 0; i < count; ++i) {
+    dataset.train.read((request.step - 1) * count + i, 1, sample);
+    fmt::print("\n=== sample {} of {}: {} of {} targets are scored\n", i + 1, count,
+               config.data.seq_len - std::ranges::count(sample.targets, unscored), config.data.seq_len);
+    if (as_text) {
+      print_text(sample, *dataset.tokenizer);
+    } else {
+      print_ids(sample);
     }
-    const bool as_text = dataset.tokenizer && !options.ids;
-    const int64_t count = config.training.global_batch_size;
-    fmt::print("step {} of {}; {}\n", options.step, dataset.steps,
-               as_text ? "the tokens in ⟦ ⟧ are scored" : "a target of -100 is not scored");
-    HostBatch sample;
-    for (int64_t i = 0; i < count; ++i) {
-      dataset.train.read((options.step - 1) * count + i, 1, sample);
-      fmt::print("\n=== sample {} of {}: {} of {} targets are scored\n", i + 1, count,
-                 config.data.seq_len - std::ranges::count(sample.targets, unscored), config.data.seq_len);
-      if (as_text) {
-        print_text(sample, *dataset.tokenizer);
-      } else {
-        print_ids(sample);
-      }
-    }
-  });
+  }
 }
 
 }  // namespace quern::trainers

@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include <quern/trainers/commands/commands.h>
-#include <quern/trainers/failure.h>
 #include <quern/trainers/plan/plan.h>
 
 namespace quern::trainers {
@@ -38,21 +37,18 @@ void print_verdict(const std::vector<StagePlan>& stages, double memory_gib) {
 
 }  // namespace
 
-void plan(const std::vector<std::string>& words, const PlanOptions& options, const dist::World& world) {
-  together(world, [&] {
-    if (world.rank() > 0) return;
-    if (options.world_size < 1 || options.world_size > max_world_size)
-      reject("--world-size is {}, but must be from 1 to {}", options.world_size, max_world_size);
-    if (!std::isfinite(options.memory_gib) || options.memory_gib <= 0)
-      reject("--memory-gib is {}, but must be a number above 0", options.memory_gib);
-    const Config config = load_words(words);
-    const JobPlan job = plan_job(config, options.world_size);
-    fmt::print("modelled for a world of {}; microbatches: {} of {} x {} tokens\n", options.world_size, job.microbatches,
-               job.microbatch_size, config.data.seq_len);
-    print_stages(job.stages);
-    fmt::print("\npipeline bubble: {:.1f}%\n", 100 * job.bubble);
-    print_verdict(job.stages, options.memory_gib);
-  });
+void plan(const std::vector<std::string>& words, const PlanRequest& request) {
+  if (request.world_size < 1 || request.world_size > max_world_size)
+    reject("--world-size is {}, but must be from 1 to {}", request.world_size, max_world_size);
+  if (!std::isfinite(request.memory_gib) || request.memory_gib <= 0)
+    reject("--memory-gib is {}, but must be a number above 0", request.memory_gib);
+  const Config config = load_words(words);
+  const JobPlan job = plan_job(config, request.world_size);
+  fmt::print("modelled for a world of {}; microbatches: {} of {} x {} tokens\n", request.world_size, job.microbatches,
+             job.microbatch_size, config.data.seq_len);
+  print_stages(job.stages);
+  fmt::print("\npipeline bubble: {:.1f}%\n", 100 * job.bubble);
+  print_verdict(job.stages, request.memory_gib);
 }
 
 }  // namespace quern::trainers

@@ -1,8 +1,7 @@
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/commands/commands.h>
-#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/data/records.h>
 #include <quern/trainers/data/tokenize.h>
-#include <quern/trainers/failure.h>
 
 namespace quern::trainers {
 namespace {
@@ -40,19 +39,16 @@ void check_prefix(const std::filesystem::path& prefix, const std::vector<DataFil
 
 }  // namespace
 
-void prepare(const std::vector<std::string>& inputs, const PrepareOptions& options, const dist::World& world) {
-  together(world, [&] {
-    if (world.rank() > 0) return;
-    const DataConfig data{.tokenizer = blaming("--tokenizer", [&] { return open_tokenizer(options.tokenizer); }),
-                          .format = options.format == "text" ? DataFormat::text : DataFormat::automatic,
-                          .prompt_field = "prompt",
-                          .response_field = "response"};
-    const std::vector<DataFile> files = find_inputs(inputs, data);
-    check_prefix(options.prefix, files);
-    const auto [documents, tokens] = tokenize(files, data, data.tokenizer->vocab_size(), options.prefix);
-    fmt::print("wrote {0}.bin and {0}.idx: {1} tokens in {2} document{3}\n", options.prefix, tokens, documents,
-               documents == 1 ? "" : "s");
-  });
+void prepare(const std::vector<std::string>& inputs, const PrepareRequest& request) {
+  const DataConfig data{.tokenizer = blaming("--tokenizer", [&] { return open_tokenizer(request.tokenizer); }),
+                        .format = request.format == "text" ? DataFormat::text : DataFormat::automatic,
+                        .prompt_field = "prompt",
+                        .response_field = "response"};
+  const std::vector<DataFile> files = find_inputs(inputs, data);
+  check_prefix(request.prefix, files);
+  const auto [documents, tokens] = tokenize(files, data, data.tokenizer->vocab_size(), request.prefix);
+  fmt::print("wrote {0}.bin and {0}.idx: {1} tokens in {2} document{3}\n", request.prefix, tokens, documents,
+             documents == 1 ? "" : "s");
 }
 
 }  // namespace quern::trainers

@@ -3,26 +3,22 @@
 #include <fstream>
 
 #include <quern/trainers/commands/commands.h>
-#include <quern/trainers/failure.h>
 #include <quern/trainers/report/page.h>
 
 namespace quern::trainers {
 
-void write_report(const std::vector<std::string>& run_dirs, const std::string& out, const dist::World& world) {
-  together(world, [&] {
-    if (world.rank() > 0) return;
-    std::vector<RunLog> runs;
-    runs.reserve(run_dirs.size());
-    for (const std::string& folder : run_dirs) runs.push_back(read_run_log(folder));
-    if (const auto name = std::filesystem::path(out).filename(); name == "metrics.jsonl" || name == "config.yaml") {
-      reject("--out is {}, which would replace a run's own file; give a name such as report.html", out);
-    }
-    std::ofstream file(out, std::ios::binary);
-    if (!file) reject("--out is {}, which must be a file that can be written: {}", out, std::strerror(errno));
-    file << render_page(runs) << std::flush;
-    if (!file) fail("cannot write {}: {}", out, std::strerror(errno));
-    fmt::print("wrote {}\n", out);
-  });
+void write_report(const std::vector<std::string>& run_dirs, const std::string& out) {
+  std::vector<RunLog> runs;
+  runs.reserve(run_dirs.size());
+  for (const std::string& folder : run_dirs) runs.push_back(read_run_log(folder));
+  if (const auto name = std::filesystem::path(out).filename(); name == "metrics.jsonl" || name == "config.yaml") {
+    reject("--out is {}, which would replace a run's own file; give a name such as report.html", out);
+  }
+  std::ofstream file(out, std::ios::binary);
+  if (!file) reject("--out is {}, which must be a file that can be written: {}", out, std::strerror(errno));
+  file << render_page(runs) << std::flush;
+  if (!file) fail("cannot write {}: {}", out, std::strerror(errno));
+  fmt::print("wrote {}\n", out);
 }
 
 }  // namespace quern::trainers

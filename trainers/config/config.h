@@ -189,7 +189,7 @@ void check_combinations(const Config& config, const Job& job);
 /// The resolved config, which loads to the same Config again.
 std::string to_yaml(const Config& config);
 
-/// Every key with its default and meaning: as text for `--help`, and as Markdown tables.
+/// Every key with its default and meaning: as text for `train keys`, and as Markdown tables.
 std::string config_help();
 std::string config_reference();
 

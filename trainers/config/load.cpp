@@ -2,12 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/config/given.h>
 #include <quern/trainers/config/keys.h>
 #include <quern/trainers/config/model.h>
 #include <quern/trainers/config/yaml.h>
-#include <quern/trainers/data/blaming.h>
 #include <quern/trainers/data/files.h>
 
 namespace quern::trainers {

@@ -12,7 +12,7 @@
 #include <quern/core/io/atomic_file.h>
 #include <quern/core/io/mapped_file.h>
 #include <quern/core/scope_exit.h>
-#include <quern/trainers/data/blaming.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/data/cache.h>
 #include <quern/trainers/data/encoder.h>
 #include <quern/trainers/data/tokenize.h>
@@ -74,10 +74,7 @@ std::string content_hash(const DataFile& file, const fs::path& folder) {
                 ".hash");
   if (!fs::exists(memo)) {
     with_lock(memo, true, [&] {
-      if (fs::exists(memo)) return;
-      AtomicFile out(memo);
-      out.write(read_all());
-      out.commit();
+      if (!fs::exists(memo)) write_file(memo, read_all());
     });
   }
   return std::string(MappedFile(memo).text());

@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include <quern/trainers/data/blaming.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/data/cache.h>
 #include <quern/trainers/data/packs.h>
 #include <quern/trainers/data/sources.h>

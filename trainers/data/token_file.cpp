@@ -1,7 +1,7 @@
 #include <utility>
 
 #include <quern/core/io/mapped_file.h>
-#include <quern/trainers/data/blaming.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/data/text_file.h>
 #include <quern/trainers/data/token_file.h>
 

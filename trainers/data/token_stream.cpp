@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <quern/trainers/data/blaming.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/data/token_stream.h>
 
 namespace quern::trainers {

@@ -7,7 +7,7 @@
 #include <sched.h>
 
 #include <quern/core/io/atomic_file.h>
-#include <quern/trainers/data/blaming.h>
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/data/encoder.h>
 #include <quern/trainers/data/text_file.h>
 #include <quern/trainers/data/token_index.h>

@@ -51,13 +51,13 @@ std::vector<TaggedValue> scalars_of(const StepMetrics& metrics) {
   return scalars;
 }
 
-std::string format_record(const StepMetrics& metrics) {
+std::string format_metrics(const StepMetrics& metrics) {
   std::string line = fmt::format(R"({{"step": {})", metrics.step);
   for (const auto& [tag, value] : scalars_of(metrics)) line += field(tag, value);
   return line + "}";
 }
 
-StepMetrics parse_record(std::string_view line) {
+StepMetrics parse_metrics(std::string_view line) {
   const auto record = nlohmann::json::parse(line);
   const auto read = [&](const char* tag) -> std::optional<double> {
     if (!record.contains(tag)) return std::nullopt;
@@ -86,7 +86,7 @@ MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::
 void MetricsFile::write(const StepMetrics& metrics) {
   require(metrics.step > last_step_, "{}: step {} cannot follow step {}", path_.string(), metrics.step, last_step_);
   last_step_ = metrics.step;
-  out_ << format_record(metrics) << '\n' << std::flush;
+  out_ << format_metrics(metrics) << '\n' << std::flush;
   check_stream();
 }
 

@@ -35,8 +35,8 @@ struct TaggedValue {
 std::vector<TaggedValue> scalars_of(const StepMetrics& metrics);
 
 /// A line of metrics.jsonl, without its end, and the reverse. A null is read as NaN, and `own` is not read.
-std::string format_record(const StepMetrics& metrics);
-StepMetrics parse_record(std::string_view line);
+std::string format_metrics(const StepMetrics& metrics);
+StepMetrics parse_metrics(std::string_view line);
 
 /// How far a run has got.
 struct Standing {

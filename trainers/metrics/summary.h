@@ -6,7 +6,7 @@
 
 namespace quern::trainers {
 
-/// What a run prints at its start: a line each for the model, data, batch, layout, device and output.
+/// What a run prints at its start: a line each for the model, data, batch, layout, device, memory and output.
 std::string summarize(const Trainer& trainer);
 
 }  // namespace quern::trainers

@@ -63,9 +63,7 @@ void Timeline::write(const std::filesystem::path& path, int rank) const {
       }
     }
   }
-  AtomicFile file(path);
-  file.write(json{{"traceEvents", entries}}.dump());
-  file.commit();
+  write_file(path, json{{"traceEvents", entries}}.dump());
 }
 
 }  // namespace quern::trainers

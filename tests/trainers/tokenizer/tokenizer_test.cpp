@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "../support/scratch.h"
+#include "scratch.h"
 #include "tokenizer_fixtures.h"
 
 namespace quern::trainers {

@@ -5,8 +5,6 @@
 #include <cstdio>
 #include <utility>
 
-#include <sys/wait.h>
-
 #include <quern/core/device.h>
 
 #include "run_train.h"
@@ -45,8 +43,7 @@ class Running {
   Finished finish() {
     while (prints("")) {
     }
-    const int status = pclose(std::exchange(pipe_, nullptr));
-    return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), output_};
+    return {wait_for(std::exchange(pipe_, nullptr)), output_};
   }
 
  private:

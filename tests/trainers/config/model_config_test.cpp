@@ -1,4 +1,4 @@
-#include "scratch.h"
+#include "../scratch_folder.h"
 
 namespace quern::trainers {
 namespace {

@@ -59,9 +59,7 @@ TEST_F(Train, LearnsAndWritesItsMetricsAndASample) {
 
 TEST_F(Train, ItsResolvedConfigRunsAgainToTheSameBits) {
   ASSERT_EQ(train("checkpoint.export_hf=true optimizer.lr=3e-3").status, 0);
-  ASSERT_EQ(
-      shell(launcher() + " runs/run/config.yaml run.dir=again training.cuda_graph=none training.recompute=full").status,
-      0);
+  ASSERT_EQ(command("runs/run/config.yaml run.dir=again training.cuda_graph=none training.recompute=full").status, 0);
   EXPECT_EQ(exported("again"), exported());
 }
 
@@ -72,7 +70,7 @@ TEST_F(Train, Fp8ResumesToTheSameBitsAndExportsOnlyTheModel) {
   for (const char* steps : {"1", "4", "7"}) ASSERT_EQ(train(words + "training.steps=" + steps).status, 0);
   EXPECT_EQ(exported(), exported("unbroken"));
   EXPECT_FALSE(exported().contains("fp8.scales"));
-  EXPECT_EQ(shell(launcher() + " export runs/run again").status, 0);
+  EXPECT_EQ(command("export runs/run again").status, 0);
 }
 
 TEST_F(Train, TheReferencePageIsWhatItPrints) {
@@ -83,8 +81,7 @@ TEST_F(Train, TheReferencePageIsWhatItPrints) {
 
 TEST_F(Train, AnExportEvaluatesToTheRunsLastLoss) {
   ASSERT_EQ(train("checkpoint.export_hf=true").status, 0);
-  const Finished run =
-      shell(launcher(2) + " eval run.yaml run.dir=none model.from_pretrained=runs/run/hf data.tokenizer=bytes");
+  const Finished run = command("eval run.yaml run.dir=none model.from_pretrained=runs/run/hf data.tokenizer=bytes", 2);
   EXPECT_TRUE(says_once(run, 0, fmt::format("validation loss {:.6f}", metrics().back().at("val/loss")).substr(0, 20)));
 }
 
@@ -114,14 +111,13 @@ TEST_F(Train, LeavesTheUsersOwnConfigInTheRunFolderAlone) {
 }
 
 TEST_F(Train, EvalSaysWhenItScoresRandomWeights) {
-  EXPECT_TRUE(says_once(shell(launcher() + " eval run.yaml run.dir=typo"), 0,
-                        "random weights, since typo holds no checkpoint"));
+  EXPECT_TRUE(says_once(command("eval run.yaml run.dir=typo"), 0, "random weights, since typo holds no checkpoint"));
 }
 
 TEST_F(Train, DataThatShrinksUnderItIsNamedAsTheCause) {
   ASSERT_EQ(shell("seq 300000 > text.txt").status, 0);  // large enough to be mapped; a small one is copied
   const std::string shrink = " & until [ -s runs/run/metrics.jsonl ]; do sleep 0.01; done; : > text.txt; wait $!";
-  EXPECT_TRUE(says_once(shell(launcher() + " run.yaml training.steps=20000" + shrink), 1, "was shortened"));
+  EXPECT_TRUE(says_once(command("run.yaml training.steps=20000" + shrink), 1, "was shortened"));
 }
 
 TEST_F(Train, ThreeShardedRanksMatchOne) {
@@ -180,8 +176,9 @@ class TwoHosts : public Train {
       GTEST_SKIP() << "this system allows no namespaces";
   }
   Finished train_on_both(const std::string& words) const {
-    return shell(fmt::format("'{}' {} run.yaml {}", std::filesystem::absolute("tests/trainers/two_hosts").string(),
-                             launcher(), words));
+    return shell(fmt::format("'{}' {} run.yaml {}",
+                             std::filesystem::absolute("tests/trainers/commands/two_hosts").string(), launcher(),
+                             words));
   }
 };
 

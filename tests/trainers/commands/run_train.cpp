@@ -14,6 +14,11 @@
 
 namespace quern::testing {
 
+int wait_for(std::FILE* pipe) {
+  const int status = pclose(pipe);
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
 TrainTest::TrainTest() {
   std::string text;
   for (int n = 0; n < 600; ++n) text += fmt::format("{} and {} make {}.\n", n % 7, n % 11, n % 7 + n % 11);
@@ -42,13 +47,8 @@ Finished TrainTest::shell(const std::string& command) const {
   Finished finished;
   for (std::array<char, 4096> buffer{}; std::fgets(buffer.data(), buffer.size(), pipe) != nullptr;)
     finished.output += buffer.data();
-  const int status = pclose(pipe);
-  finished.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  finished.status = wait_for(pipe);
   return finished;
-}
-
-Finished TrainTest::train(const std::string& words, int ranks) const {
-  return shell(fmt::format("{} run.yaml {}", launcher(ranks), words));
 }
 
 void TrainTest::write(const std::filesystem::path& name, const std::string& text) const {

@@ -19,7 +19,7 @@ class FineTuning : public TrainTest {
     const Finished run = train("run.dir=base checkpoint.export_hf=true " + words);
     ASSERT_EQ(run.status, 0) << run.output;
   }
-  Finished export_run(const std::string& words) const { return shell(launcher() + " export " + words); }
+  Finished export_run(const std::string& words) const { return command("export " + words); }
   std::string exported_dtype(const std::string& run) const {
     return safetensors::Reader(folder / run / "hf/model.safetensors").at("lm_head.weight").dtype;
   }
@@ -41,7 +41,7 @@ TEST_F(FineTuning, ALoraRunResumesAndItsCheckpointExportsBothWays) {
   ASSERT_EQ(train(words + "run.dir=whole checkpoint.export_hf=true checkpoint.export_adapter=true").status, 0);
   ASSERT_EQ(train(words + "training.steps=2").status, 0);
   EXPECT_TRUE(says_once(train(words + "model.lora.r=2"), 2, "model.lora was {r: 4, alpha: 6"));
-  ASSERT_EQ(shell(launcher() + " runs/run/config.yaml training.steps=4").status, 0);
+  ASSERT_EQ(command("runs/run/config.yaml training.steps=4").status, 0);
 
   ASSERT_EQ(export_run("runs/run out/hf").status, 0);
   EXPECT_EQ(exported("out"), exported("whole"));

@@ -7,7 +7,7 @@
 
 #include <quern/trainers/data/dataset.h>
 
-#include "scratch.h"
+#include "../scratch_folder.h"
 
 namespace quern::trainers {
 

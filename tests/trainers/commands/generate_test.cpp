@@ -5,12 +5,9 @@ namespace {
 
 class Generate : public TrainTest {
  protected:
+  Finished attempt(const std::string& words) const { return command("generate " + words); }
   /// Only what goes to stdout.
-  std::string text(const std::string& words) const { return shell(command(words) + " 2>/dev/null").output; }
-  Finished attempt(const std::string& words) const { return shell(command(words)); }
-
- private:
-  static std::string command(const std::string& words) { return fmt::format("{} generate {}", launcher(), words); }
+  std::string text(const std::string& words) const { return attempt(words + " 2>/dev/null").output; }
 };
 
 TEST_F(Generate, GoesOnWithWhatARunLearnedAndSoDoesItsExport) {

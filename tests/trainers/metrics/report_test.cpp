@@ -4,7 +4,7 @@
 #include <quern/trainers/metrics/metrics.h>
 #include <quern/trainers/report/page.h>
 
-#include "scratch.h"
+#include "../scratch_folder.h"
 
 namespace quern::trainers {
 namespace {
@@ -18,7 +18,7 @@ const std::string two_steps = "{\"step\": 1, \"train/loss\": 4.5}\n{\"step\": 2,
 class ReportTest : public InScratchFolder {
  protected:
   static std::string page_of(const std::vector<std::string>& folders) {
-    write_report(folders, "page.html", dist::alone(Device::cpu));
+    write_report(folders, "page.html");
     return read("page.html");
   }
   /// What a browser takes for the page's data: all up to the first end tag.
@@ -113,8 +113,7 @@ TEST_F(ReportTest, BadPathsAreRefusedAndLeaveAnOldPageAlone) {
   std::filesystem::create_directories("odd/metrics.jsonl");
   EXPECT_THAT([] { page_of({"run", "absent"}); }, refused_with("absent holds no metrics.jsonl"));
   EXPECT_THAT([] { page_of({"odd"}); }, refused_with("cannot read odd/metrics.jsonl"));
-  EXPECT_THAT([] { write_report({"run"}, "absent/page.html", dist::alone(Device::cpu)); },
-              refused_with("--out is absent/page.html"));
+  EXPECT_THAT([] { write_report({"run"}, "absent/page.html"); }, refused_with("--out is absent/page.html"));
   EXPECT_EQ(read("page.html"), "old");
 }
 

@@ -88,7 +88,7 @@ TEST_F(Faults, ASignalDuringEvaluationLeavesThatToTheNextJob) {
   EXPECT_TRUE(says_once(train(words + "eval.batches=2", 2), 0, "finished 4 steps"));
   ASSERT_EQ(train(words + "eval.batches=2 run.dir=unbroken", 2).status, 0);
   EXPECT_EQ(without_speeds(metrics()), without_speeds(metrics("unbroken")));
-  EXPECT_TRUE(says_once(shell(launcher() + " export runs/run out --step best"), 0, "exported step 4"));
+  EXPECT_TRUE(says_once(command("export runs/run out --step best"), 0, "exported step 4"));
 }
 
 TEST_F(Faults, TheTimeLimitOfOneRankSavesAndStopsAll) {

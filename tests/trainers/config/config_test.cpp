@@ -2,7 +2,7 @@
 
 #include <quern/trainers/config/keys.h>
 
-#include "scratch.h"
+#include "../scratch_folder.h"
 
 namespace quern::trainers {
 namespace {

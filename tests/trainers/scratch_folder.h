@@ -1,7 +1,6 @@
 // What the tests of configs, data and metrics share.
 #pragma once
 
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -11,6 +10,8 @@
 
 #include <quern/core/error.h>
 #include <quern/trainers/config/config.h>
+
+#include "scratch.h"
 
 namespace quern::trainers {
 
@@ -36,14 +37,8 @@ auto refused_with(const Parts&... parts) {
 /// Runs each test in an empty working folder of its own.
 class InScratchFolder : public ::testing::Test {
  protected:
-  void SetUp() override {
-    ASSERT_NE(mkdtemp(folder_.data()), nullptr);
-    std::filesystem::current_path(folder_);
-  }
-  void TearDown() override {
-    std::filesystem::current_path(before_);
-    std::filesystem::remove_all(folder_);
-  }
+  InScratchFolder() { current_path(folder_.path()); }
+  ~InScratchFolder() override { current_path(before_); }
 
   static std::filesystem::path write(const std::filesystem::path& path, std::string_view content) {
     if (path.has_parent_path()) create_directories(path.parent_path());
@@ -64,7 +59,7 @@ class InScratchFolder : public ::testing::Test {
 
  private:
   std::filesystem::path before_ = std::filesystem::current_path();
-  std::string folder_ = std::filesystem::temp_directory_path() / "quern-XXXXXX";
+  testing::Scratch folder_;
 };
 
 }  // namespace quern::trainers

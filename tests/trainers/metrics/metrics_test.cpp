@@ -14,7 +14,7 @@
 #include <quern/trainers/metrics/progress.h>
 #include <quern/trainers/metrics/tensorboard.h>
 
-#include "scratch.h"
+#include "../scratch_folder.h"
 
 namespace quern::trainers {
 namespace {
@@ -68,13 +68,13 @@ TEST_F(MetricsTest, EachStepIsWrittenOnce) {
 }
 
 TEST_F(MetricsTest, AResumeDropsLaterAndHalfWrittenRecords) {
-  const auto line = [](int64_t step) { return format_record({.step = step}) + "\n"; };
+  const auto line = [](int64_t step) { return format_metrics({.step = step}) + "\n"; };
   for (const std::string& tail : {line(30), line(30).substr(0, 11), line(30) + line(40)}) {
     write("metrics.jsonl", line(10) + line(20) + tail);
     MetricsFile("metrics.jsonl", 25).write({.step = 30});
     EXPECT_EQ(read("metrics.jsonl"), line(10) + line(20) + line(30));
   }
-  EXPECT_EQ(format_record(parse_record(format_record(example))), format_record(example));
+  EXPECT_EQ(format_metrics(parse_metrics(format_metrics(example))), format_metrics(example));
 }
 
 TEST_F(MetricsTest, WriteErrorsAreReported) {

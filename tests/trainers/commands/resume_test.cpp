@@ -31,7 +31,6 @@ class Resume : public TrainTest {
     }
   }
   std::string listing() const { return shell("find runs -type f -printf '%p %s %T@\\n' | sort").output; }
-  Finished command(const std::string& words, int ranks = 1) const { return shell(launcher(ranks) + " " + words); }
 };
 
 TEST_F(Resume, TwentyStepsEqualSevenSixAndSeven) {

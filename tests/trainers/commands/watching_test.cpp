@@ -23,9 +23,9 @@ TEST_F(Watching, OneRankWritesEventsAndALauncherGetsPlainLines) {
 TEST_F(Watching, ARunWithoutEventsStillHasAReport) {
   ASSERT_EQ(train("logging.tensorboard=false").status, 0);
   EXPECT_FALSE(exists(folder / "runs/run/tensorboard"));
-  EXPECT_TRUE(says_once(shell(launcher() + " report runs/run"), 0, "wrote report.html"));
+  EXPECT_TRUE(says_once(command("report runs/run"), 0, "wrote report.html"));
   EXPECT_THAT(read("report.html"), HasSubstr(R"("name":"run")"));
-  EXPECT_TRUE(says_once(shell(launcher() + " report runs --out other.html"), 2, "runs holds no metrics.jsonl"));
+  EXPECT_TRUE(says_once(command("report runs --out other.html"), 2, "runs holds no metrics.jsonl"));
 }
 
 }  // namespace

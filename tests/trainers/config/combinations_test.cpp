@@ -3,7 +3,7 @@
 
 #include <fmt/ranges.h>
 
-#include "scratch.h"
+#include "../scratch_folder.h"
 
 namespace quern::trainers {
 namespace {

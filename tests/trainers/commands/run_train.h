@@ -1,6 +1,7 @@
 // Runs the real `train`, as a user does.
 #pragma once
 
+#include <cstdio>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -8,7 +9,7 @@
 
 #include <gtest/gtest.h>
 
-#include "../support/scratch.h"
+#include "scratch.h"
 
 namespace quern::testing {
 
@@ -17,6 +18,9 @@ struct Finished {
   std::string output;  ///< stdout and stderr together
 };
 using Record = std::map<std::string, double>;
+
+/// Closes what `popen` gave, and returns the status as a shell would.
+int wait_for(std::FILE* pipe);
 
 /// Each test has a folder with a text, "text.txt", and a config for a tiny run on it, "run.yaml".
 class TrainTest : public ::testing::Test {
@@ -27,8 +31,10 @@ class TrainTest : public ::testing::Test {
   static std::string launcher(int ranks = 1, const std::string& name = "train");
   /// Runs a command in the test's folder.
   Finished shell(const std::string& command) const;
+  /// `train`, and then these words.
+  Finished command(const std::string& words, int ranks = 1) const { return shell(launcher(ranks) + " " + words); }
   /// `train run.yaml`, and then these words.
-  Finished train(const std::string& words = "", int ranks = 1) const;
+  Finished train(const std::string& words = "", int ranks = 1) const { return command("run.yaml " + words, ranks); }
 
   void write(const std::filesystem::path& name, const std::string& text) const;
   std::string read(const std::filesystem::path& name) const;

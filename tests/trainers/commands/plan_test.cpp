@@ -28,7 +28,7 @@ optimizer: {lr: 1e-3}
 )");
   }
 
-  Finished plan(const std::string& words) const { return shell(launcher() + " plan " + words); }
+  Finished plan(const std::string& words) const { return command("plan " + words); }
 
   std::vector<Row> stages(const std::string& words) const {
     const Finished finished = plan(words);

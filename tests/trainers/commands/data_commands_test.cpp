@@ -11,8 +11,6 @@ class DataCommandsTest : public TrainTest {
   static inline const std::string tokenizer =
       std::filesystem::absolute("tests/fixtures/tokenizers/byte_level/tokenizer.json");
 
-  Finished command(const std::string& words) const { return shell(launcher() + " " + words); }
-
   void write_pairs() const {
     std::string lines;
     for (int n = 0; n < 200; ++n)
