@@ -17,6 +17,7 @@ DType precision_on(Device device, const Config& config) {
 std::unique_ptr<nn::Chain> build_model(const Config& config) {
   auto model =
       config.model.registered ? config.model.registered() : std::make_unique<nn::Decoder>(config.model.decoder);
+  require(model != nullptr, "the registered model's `make` gave a null pointer");
   if (const auto& lora = config.model.lora) blaming(config.cite("model.lora"), [&] { nn::apply_lora(*model, *lora); });
   blaming(config.cite("model.freeze"), [&] {
     for (const std::string& glob : config.model.freeze) nn::freeze(*model, glob);

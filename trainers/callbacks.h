@@ -11,7 +11,7 @@ class Trainer;
 
 /// A program's own part in a training run. Every rank calls them, and each is optional.
 struct Callbacks {
-  /// Before this process's first step, with the model sharded and loaded: the place to add hooks.
+  /// Before this process's first step, or before `eval`, with the model sharded and loaded: the place to add hooks.
   std::function<void(Trainer&)> on_start;
   /// When a logged step has ended, and before the next begins. Each name is logged with its mean over the ranks that
   /// give it.

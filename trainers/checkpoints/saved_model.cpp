@@ -1,9 +1,10 @@
 #include <fmt/format.h>
 
-#include <quern/nn/hf/config.h>
+#include <quern/nn/hf/config_reader.h>
 #include <quern/nn/lora.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/config/lora_type.h>
+#include <quern/trainers/config/registry.h>
 #include <quern/trainers/config/yaml.h>
 #include <quern/trainers/metrics/metrics.h>
 
@@ -19,7 +20,12 @@ SavedModel load(const dist::Checkpoint& checkpoint, const nn::Placement& placeme
   const auto balancing = checkpoint.notes().find("model.balancing");
   if (!files.contains("config.json") || balancing == checkpoint.notes().end())
     reject("{} was not saved by train, and does not say what model it holds", checkpoint.folder().string());
-  nn::DecoderConfig config = nn::hf::parse_config(files.extract("config.json").mapped());
+  const std::string text = files.extract("config.json").mapped();
+  if (const std::string type = nn::hf::parse_object(text, "config.json").value("model_type", ""); !is_family(type)) {
+    reject("{} holds a registered model, {}, which cannot be exported or sampled from", checkpoint.folder().string(),
+           type);
+  }
+  nn::DecoderConfig config = nn::hf::parse_config(text);
   // Only the bias is part of the model; the other kinds of balancing are part of the loss.
   config.balancing = balancing->second == "bias" ? nn::Balancing::bias : nn::Balancing::none;
 

@@ -1,12 +1,30 @@
 // What is written from the table of keys: the resolved config, the help and the reference.
+#include <array>
+
+#include <fmt/format.h>
+
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/config/keys.h>
+#include <quern/trainers/config/registry.h>
 
 namespace quern::trainers {
 namespace {
 
-constexpr std::string_view model_note =
-    "Any other key here is one of Hugging Face's, such as model_type or hidden_size, and overrides the config.json.";
+constexpr std::array model_notes{
+    "Any other key here is one of Hugging Face's, such as model_type or hidden_size, and overrides the config.json.",
+    "In a program that calls register_model, model_type may also name that model, which has keys of its own."};
+
+std::string describe_registered() {
+  std::string text;
+  for (const auto& [name, model] : registered_models()) {
+    text += fmt::format("  with model_type: {}\n", name);
+    for (const auto& [key, fallback] : model.defaults) {
+      const std::string shown = std::visit([](const auto& value) { return fmt::format("{}", value); }, fallback);
+      text += fmt::format("    model.{} (default: {})\n", key, shown);
+    }
+  }
+  return text;
+}
 
 /// Joins `heading(section)` and `entry(key)` over all keys.
 std::string describe(Config config, const auto& heading, const auto& entry) {
@@ -39,7 +57,8 @@ std::string to_yaml(const Config& config) {
 
 std::string config_help() {
   const auto heading = [](const std::string& section) {
-    return section == "model" ? fmt::format("model:\n  {}\n", model_note) : section + ":\n";
+    return section == "model" ? fmt::format("model:\n  {}\n{}", fmt::join(model_notes, "\n  "), describe_registered())
+                              : section + ":\n";
   };
   return describe({}, heading, [](const Key& key) {
     return fmt::format("  {:<28}{} ({}{})\n      {}\n", key.path, key.expects, key.has_default() ? "default: " : "",
@@ -50,7 +69,7 @@ std::string config_help() {
 std::string config_reference() {
   const auto heading = [](const std::string& section) {
     return fmt::format("## {}\n\n{}| key | default | value | meaning |\n| --- | --- | --- | --- |\n", section,
-                       section == "model" ? fmt::format("{}\n\n", model_note) : "");
+                       section == "model" ? fmt::format("{}\n\n", fmt::join(model_notes, "\n")) : "");
   };
   constexpr const char* introduction = R"(# Config reference
 

@@ -5,6 +5,7 @@
 #include <quern/nn/hf/config.h>
 #include <quern/trainers/config/given.h>
 #include <quern/trainers/config/keys.h>
+#include <quern/trainers/config/registry.h>
 #include <quern/trainers/config/suggest.h>
 #include <quern/trainers/config/yaml.h>
 
@@ -20,10 +21,13 @@ bool is_run_length(const Value& value) {
   return std::ranges::count(lengths, value.name) > 0 && !value.is_null();
 }
 
-/// Anything under `model` but one of our own keys or sections that has strayed there.
-bool is_hugging_face(const std::string& path) {
+/// Anything under `model` but one of our own keys or sections that has strayed there. A registered model may have a
+/// key of the same name, such as eps.
+bool may_be_the_models(const std::string& path) {
   const auto strayed = [&](const std::string& own) { return path == "model." + name_of(own); };
-  return path.starts_with("model.") && std::ranges::none_of(declared_paths(), strayed);
+  const auto declares = [&](const auto& model) { return model.second.defaults.contains(name_of(path)); };
+  return path.starts_with("model.") &&
+         (std::ranges::none_of(declared_paths(), strayed) || std::ranges::any_of(registered_models(), declares));
 }
 
 [[noreturn]] void reject_unknown(const Value& value) {
@@ -40,7 +44,7 @@ bool is_hugging_face(const std::string& path) {
 void flatten(Value value, std::vector<Value>& flat) {
   const bool section = value.name.empty() || (is_declared(value.name) && section_of(value.name).empty());
   if (!section) {
-    if (!is_declared(value.name) && !is_hugging_face(value.name)) reject_unknown(value);
+    if (!is_declared(value.name) && !may_be_the_models(value.name)) reject_unknown(value);
     if (flat.size() == max_keys) reject("{}: a config cannot have more than {} keys", value.origin, max_keys);
     flat.push_back(std::move(value));
     return;

@@ -11,7 +11,7 @@ namespace quern::trainers {
 /// The values that are left when later files and overrides have replaced earlier ones. Each is named by its full path.
 struct GivenValues {
   std::vector<Value> declared;
-  std::vector<Value> model;  ///< Hugging Face's keys, in order; they cannot be checked until the model's type is known
+  std::vector<Value> model;  ///< the model's own keys, in order; they cannot be checked until the model's type is known
 };
 
 GivenValues gather_values(const std::vector<std::filesystem::path>& files, const std::vector<std::string>& overrides);

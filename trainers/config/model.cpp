@@ -130,11 +130,18 @@ void resolve_registered(const RegisteredModel& registered, const std::vector<Val
   std::vector<std::string> names{"model_type", "eos_token_id"};
   for (auto& [key, value] : keys.values) {
     names.push_back(key);
+    // Text stays text, though it reads as a flag or a number.
+    const auto given = std::ranges::find(values, "model." + key, &Value::name);
+    if (given != values.end() && given->is_scalar() && std::holds_alternative<std::string>(value))
+      model.inline_keys[key] = dump(object[key] = given->text);
     value = settle(key, value, object);
   }
   check_names(values, names);
   model.decoder.vocab_size = keys.get<int64_t>("vocab_size");
-  if (model.decoder.vocab_size < 1) throw nn::hf::ConfigError("vocab_size", "vocab_size must be at least 1");
+  if (model.decoder.vocab_size < 1) {
+    throw nn::hf::ConfigError("vocab_size", fmt::format("vocab_size is {}; set it above 0, or give data.tokenizer",
+                                                        model.decoder.vocab_size));
+  }
   model.decoder.json = dump(object);
   model.registered = [make = registered.make, keys] { return make(keys); };
 }
@@ -157,17 +164,21 @@ void resolve_model(const std::vector<Value>& values, const std::string& sources,
       throw nn::hf::ConfigError("quantization_config", "quantization_config is set: Quern loads no quantized weights");
     }
     if (const json type = object.value("model_type", json()); type.is_string()) {  // or parse_config refuses it
-      if (const RegisteredModel* registered = find_registered(type))
-        return resolve_registered(*registered, values, object, config.model);
+      if (const auto found = registered_models().find(type); found != registered_models().end())
+        return resolve_registered(found->second, values, object, config.model);
       check_names(values, nn::hf::config_keys(type.get<std::string>()));
     }
     config.model.decoder = nn::hf::parse_config(dump(object));
     apply_balancing(config.model);
   } catch (const nn::hf::ConfigError& error) {
+    std::string fault = error.what();
+    if (error.key() == "model_type") {
+      for (const auto& [name, model] : registered_models()) fault += ", " + name;
+    }
     const auto given = config.origins.find("model." + error.key());
-    if (given != config.origins.end()) reject("{}: model.{}", given->second, error.what());
-    if (base.path.empty()) reject("{}: by default, model.{}", sources, error.what());
-    reject("{}: {}", base.origin_of(error.key()), error.what());
+    if (given != config.origins.end()) reject("{}: model.{}", given->second, fault);
+    if (base.path.empty()) reject("{}: by default, model.{}", sources, fault);
+    reject("{}: {}", base.origin_of(error.key()), fault);
   }
 }
 

@@ -35,9 +35,11 @@ struct RegisteredModel {
   std::function<std::unique_ptr<nn::Chain>(const ModelKeys&)> make;
 };
 
-/// Call it before `run_command_line`.
+/// Call it before `run_command_line`. The name must be new, and no built-in family's.
 void register_model(const std::string& model_type, RegisteredModel model);
-/// Null if there is none.
-const RegisteredModel* find_registered(const std::string& model_type);
+/// By `model_type`.
+const std::map<std::string, RegisteredModel>& registered_models();
+/// Whether Quern itself has this `model_type`.
+bool is_family(const std::string& model_type);
 
 }  // namespace quern::trainers

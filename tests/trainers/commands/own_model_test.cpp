@@ -35,6 +35,7 @@ TEST_F(OwnModel, ResumesOnAPipelineWithTheLossAndTheMetricOfOneRank) {
   for (size_t i = 3; i < 6; ++i)
     EXPECT_NEAR(several[i].at("last_block/activity"), one[i].at("last_block/activity"), 1e-4) << i;
   EXPECT_TRUE(says_once(own("model.depth=3"), 2, "model.depth"));
+  EXPECT_TRUE(says_once(command("export runs/run out"), 2, "holds a registered model, glances"));
 }
 
 TEST_F(OwnModel, ItsKeysAreAsStrictAsAnyOthers) {
