@@ -59,22 +59,27 @@ std::string format_metrics(const StepMetrics& metrics) {
 
 StepMetrics parse_metrics(std::string_view line) {
   const auto record = nlohmann::json::parse(line);
-  const auto read = [&](const char* tag) -> std::optional<double> {
-    if (!record.contains(tag)) return std::nullopt;
-    return record[tag].is_null() ? NAN : record[tag].get<double>();
+  std::map<std::string, double> rest;
+  for (const auto& [tag, value] : record.items()) rest[tag] = value.is_null() ? NAN : value.get<double>();
+  std::erase_if(rest, [](const auto& entry) { return entry.first == "step" || entry.first == "tokens"; });
+  const auto take = [&](const char* tag) {
+    const auto entry = rest.extract(tag);
+    return entry ? std::optional(entry.mapped()) : std::nullopt;
   };
-  return {record.at("step"),
-          record.at("tokens"),
-          read("train/loss").value_or(0),
-          read("train/grad_norm").value_or(0),
-          read("train/lr").value_or(0),
-          read("val/loss"),
-          read("perf/step_ms").value_or(0),
-          read("perf/tokens_per_sec").value_or(0),
-          read("perf/mfu"),
-          read("mem/peak_gib").value_or(0),
-          read("train/aux_loss"),
-          read("moe/max_load")};
+  StepMetrics metrics{.step = record.at("step"),
+                      .tokens = record.at("tokens"),
+                      .loss = take("train/loss").value_or(0),
+                      .grad_norm = take("train/grad_norm").value_or(0),
+                      .lr = take("train/lr").value_or(0),
+                      .val_loss = take("val/loss"),
+                      .step_ms = take("perf/step_ms").value_or(0),
+                      .tokens_per_sec = take("perf/tokens_per_sec").value_or(0),
+                      .mfu = take("perf/mfu"),
+                      .peak_gib = take("mem/peak_gib").value_or(0),
+                      .aux_loss = take("train/aux_loss"),
+                      .max_load = take("moe/max_load")};
+  metrics.own = std::move(rest);
+  return metrics;
 }
 
 MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::move(path)), last_step_(kept) {

@@ -22,8 +22,8 @@ struct StepMetrics {
   double tokens_per_sec = 0;  ///< of the whole job
   std::optional<double> mfu;  ///< a fraction; empty where the device's peak is unknown
   double peak_gib = 0;
-  std::optional<double> aux_loss;  ///< these two only for a mixture of experts
-  std::optional<double> max_load;
+  std::optional<double> aux_loss;     ///< only for a model that has one
+  std::optional<double> max_load;     ///< only for a mixture of experts
   std::map<std::string, double> own;  ///< from a callback
 };
 
@@ -34,7 +34,7 @@ struct TaggedValue {
 /// All but the step, under the names that they have in metrics.jsonl and in TensorBoard.
 std::vector<TaggedValue> scalars_of(const StepMetrics& metrics);
 
-/// A line of metrics.jsonl, without its end, and the reverse. A null is read as NaN, and `own` is not read.
+/// A line of metrics.jsonl, without its end, and the reverse. A null is read as NaN.
 std::string format_metrics(const StepMetrics& metrics);
 StepMetrics parse_metrics(std::string_view line);
 

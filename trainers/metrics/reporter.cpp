@@ -1,4 +1,5 @@
 #include <array>
+#include <cmath>
 
 #include <quern/trainers/metrics/reporter.h>
 
@@ -57,7 +58,7 @@ StepMetrics Reporter::measure(const dist::StepReport& report) const {
                       .tokens_per_sec = static_cast<double>(tokens) / seconds,
                       .peak_gib = static_cast<double>(memory_stats(trainer_.world().device()).peak) / (1 << 30),
                       .max_load = report.max_load};
-  if (report.max_load) metrics.aux_loss = report.auxiliary_loss;
+  if (report.max_load || report.auxiliary_loss != 0) metrics.aux_loss = report.auxiliary_loss;
   if (peak_flops_ && trainer_.decoder() != nullptr) {
     metrics.mfu = metrics.tokens_per_sec * trainer_.decoder()->flops_per_token(config.data.seq_len) /
                   (*peak_flops_ * trainer_.world().size());
@@ -70,7 +71,7 @@ void Reporter::log(const StepMetrics& metrics) {
   if (events_) events_->write(metrics);
   if (progress_) progress_->step(metrics);
   latest_ = metrics;
-  if (metrics.val_loss && (!best_.val_loss || *metrics.val_loss < *best_.val_loss)) best_ = metrics;
+  if (metrics.val_loss.value_or(NAN) < best_.val_loss.value_or(INFINITY)) best_ = metrics;
   since_ = Clock::now();
   steps_since_ = 0;
 }

@@ -90,7 +90,9 @@ RunLog read_run_log(const std::filesystem::path& folder) {
     reject("{} holds no metrics.jsonl; give the folder of a run, which is its run.dir", folder.string());
   RunLog log{.folder = absolute(folder / "metrics.jsonl").lexically_normal().parent_path()};
   MetricsReader(folder / "metrics.jsonl", log).read();
-  if (exists(folder / "config.yaml")) flatten(parse_yaml_file(folder / "config.yaml"), "", log.config.emplace());
+  // Beside a resolved config, config.yaml is the user's own, and lacks the overrides.
+  const auto config = folder / (exists(folder / "config.resolved.yaml") ? "config.resolved.yaml" : "config.yaml");
+  if (exists(config)) flatten(parse_yaml_file(config), "", log.config.emplace());
   return log;
 }
 

@@ -74,7 +74,12 @@ TEST_F(MetricsTest, AResumeDropsLaterAndHalfWrittenRecords) {
     MetricsFile("metrics.jsonl", 25).write({.step = 30});
     EXPECT_EQ(read("metrics.jsonl"), line(10) + line(20) + line(30));
   }
-  EXPECT_EQ(format_metrics(parse_metrics(format_metrics(example))), format_metrics(example));
+}
+
+TEST_F(MetricsTest, ARecordReadsBackWithACallbacksMetrics) {
+  StepMetrics metrics = example;
+  metrics.own = {{"gate/mean", 0.25}};
+  EXPECT_EQ(format_metrics(parse_metrics(format_metrics(metrics))), format_metrics(metrics));
 }
 
 TEST_F(MetricsTest, WriteErrorsAreReported) {

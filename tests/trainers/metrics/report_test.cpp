@@ -136,6 +136,15 @@ TEST_F(ReportTest, ListsOnlyTheKeysThatDiffer) {
                   {"data.train", {"[" + file + ", x]", "[" + file + ", y]", nullptr}}}));
 }
 
+TEST_F(ReportTest, ComparesTheResolvedConfigsWhereTheUsersOwnLieBesideThem) {
+  for (const std::string seed : {"1", "2"}) {
+    write(seed + "/metrics.jsonl", two_steps);
+    write(seed + "/config.yaml", "run: {seed: 0}\n");
+    write(seed + "/config.resolved.yaml", "run: {seed: " + seed + "}\n");
+  }
+  EXPECT_EQ(data_of({"1", "2"}).at("differences"), json::parse(R"({"run.seed": ["1", "2"]})"));
+}
+
 TEST_F(ReportTest, UsersTextStaysText) {
   const std::string name = "<!--<b>{{data}} & \"é\"";
   for (const std::string& folder : {name, std::string("latin-\xe9")}) write(folder + "/metrics.jsonl", two_steps);
