@@ -38,7 +38,7 @@ auto refused_with(const Parts&... parts) {
 class InScratchFolder : public ::testing::Test {
  protected:
   InScratchFolder() { current_path(folder_.path()); }
-  ~InScratchFolder() override { current_path(before_); }
+  void TearDown() override { current_path(before_); }
 
   static std::filesystem::path write(const std::filesystem::path& path, std::string_view content) {
     if (path.has_parent_path()) create_directories(path.parent_path());
