@@ -27,7 +27,14 @@ subdir('nn')
 subdir('dist')
 subdir('trainers')
 
-train = executable('train', train_main, dependencies: trainers_dep, link_language: 'cpp', install: true)
+train = executable(
+  'train',
+  train_main,
+  dependencies: trainers_dep,
+  link_language: 'cpp',
+  install: true,
+  install_rpath: with_cuda ? cuda_lib_folder : '',
+)
 subdir('packaging')
 
 if get_option('tests') and not meson.is_subproject()

@@ -27,7 +27,7 @@ dist_sources = checkpoint_sources + pipeline_sources + files(
 dist_libraries = [dependency('ompi-c', include_type: 'system'), dependency('libxxhash'), json_dep]
 if with_cuda
   dist_sources += files('comm/nccl_communicator.cpp')
-  dist_libraries += [cuda_dep, cpp.find_library('nccl', dirs: cuda_root / 'lib64')]
+  dist_libraries += [cuda_dep, cpp.find_library('nccl', dirs: cuda_lib_folder)]
 endif
 
 dist_lib = library(

@@ -1,5 +1,6 @@
 # What `meson install` gives besides the libraries and `train`, and what a parent project gets as dependency('quern').
-meson.override_dependency('quern', trainers_dep)
+users_args = with_cuda ? [fmt_under_nvcc] : []
+meson.override_dependency('quern', declare_dependency(dependencies: trainers_dep, compile_args: users_args))
 
 headers_from_data = import('fs').relative_to(
   get_option('prefix') / get_option('includedir') / 'quern',
@@ -19,12 +20,13 @@ install_data(meson.project_source_root() / 'README.md', install_dir: get_option(
 # Spelt out, since static libraries must be named from the top layer down, which Meson's own list is not.
 libraries = ['-L${libdir}', '-lquern-trainers', '-lquern-dist', '-lquern-nn', '-lquern-autograd', '-lquern-core']
 if with_cuda
-  libraries += ['-L' + cuda_root / 'lib64', '-lcudart', '-lcublasLt', '-lnvrtc', '-lcudnn', '-lnccl']
+  libraries += ['-L' + cuda_lib_folder, '-lcudart', '-lcublasLt', '-lnvrtc', '-lcudnn', '-lnccl']
 endif
 import('pkgconfig').generate(
   name: 'Quern',
   filebase: 'quern',
   description: 'A C++20 training framework with its own autograd',
+  extra_cflags: users_args,
   libraries: libraries + ['-fopenmp', '-pthread'],
   requires: ['fmt', 'ompi-c', 'yaml-cpp', 'libxxhash', 'libpcre2-8', 'libutf8proc', 'libisal'],
 )

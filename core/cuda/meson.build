@@ -3,7 +3,8 @@ cuda_dep = dependency('cuda', modules: ['cudart'], include_type: 'system')
 cuda_libraries_dep = dependency('cuda', modules: ['cudart', 'cublasLt', 'nvrtc'], include_type: 'system')
 # cuDNN is installed either with the system's libraries or inside the toolkit.
 cuda_root = import('fs').parent(import('fs').parent(find_program('nvcc', '/usr/local/cuda/bin/nvcc').full_path()))
-cudnn_dep = cpp.find_library('cudnn', dirs: cuda_root / 'lib64')
+cuda_lib_folder = cuda_root / 'lib64'
+cudnn_dep = cpp.find_library('cudnn', dirs: cuda_lib_folder)
 
 # These two are headers alone. scripts/setup puts them in .venv.
 packages = run_command('sh', '-c', 'echo "$0"/.venv/lib/python*/site-packages', meson.project_source_root(), check: true)
@@ -21,7 +22,8 @@ foreach name, where : {
 endforeach
 
 # fmt 9 turns constexpr off under nvcc, and then fails to compile as C++20.
-nvcc_args = ['--expt-relaxed-constexpr', '-DFMT_USE_CONSTEXPR=1']
+fmt_under_nvcc = '-DFMT_USE_CONSTEXPR=1'
+nvcc_args = ['--expt-relaxed-constexpr', fmt_under_nvcc]
 if get_option('werror')
   nvcc_args += '-Werror=all-warnings'
 endif
