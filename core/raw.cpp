@@ -51,9 +51,8 @@ Tensor view_from(const Tensor& first, const Shape& shape, const Shape& strides) 
 }
 
 /// The elementwise kernels would take FP8 for a wider type, and run past its end.
-const Tensor& not_fp8(const char* op, const Tensor& x) {
-  require(!is_fp8(x.dtype()), "{}: {} is FP8, which only matrix products read and write", op, x);
-  return x;
+void refuse_fp8(const char* op, const auto&... tensors) {
+  (require(!is_fp8(tensors.dtype()), "{}: {} is FP8, which only matrix products read and write", op, tensors), ...);
 }
 
 bool follows(const Tensor& a, const Tensor& b) {
@@ -141,16 +140,19 @@ Tensor join_spaced(std::span<const Tensor> parts) {
 }
 
 void copy(const Tensor& from, const Tensor& to) {
-  kernels::copy(expand(not_fp8("copy", from), to.shape()), not_fp8("copy", to));
+  refuse_fp8("copy", from, to);
+  kernels::copy(expand(from, to.shape()), to);
 }
 
 void fill(const Tensor& x, double value) {
+  refuse_fp8("fill", x);
   require(x.dtype() != DType::i32 || (value >= INT32_MIN && value <= INT32_MAX), "fill: {} cannot hold {}", x, value);
-  kernels::fill(value, not_fp8("fill", x));
+  kernels::fill(value, x);
 }
 
 void add_to(const Tensor& total, const Tensor& x) {
-  kernels::binary(fn::Add{}, not_fp8("add_to", total), expand(not_fp8("add_to", x), total.shape()), total);
+  refuse_fp8("add_to", total, x);
+  kernels::binary(fn::Add{}, total, expand(x, total.shape()), total);
 }
 
 Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), x.device()); }
