@@ -5,12 +5,49 @@
 #include <quern/core/storage.h>
 
 namespace quern {
+namespace {
+
+/// Whatever else the tape saw of an output would get no gradient.
+void require_detached(const char* op, const Tensors& inputs, const Tensor& output) {
+  const auto is_output = [&](const Tensor& input) { return input.origin().slot == output.origin().slot; };
+  require(!wants_gradient(output) || std::ranges::any_of(inputs, is_output),
+          "{}: its output {} is on the tape already; compute it from detached inputs, and pass them all to `record`",
+          op, output);
+}
+
+/// Whether an op that is not recorded would have been, but for a recomputed region.
+bool loses_gradient(const Tensors& inputs) {
+  const auto is_traced = [](const Tensor& x) { return wants_gradient(x) || x.origin().tape; };
+  return (current_pass().records || current_pass().will_recompute) && std::ranges::any_of(inputs, is_traced);
+}
+
+void run_checked(const Backward& backward, const Tensor& dy, Slots dx) {
+  std::vector<int64_t> before;
+  for (const GradientSlot* slot : dx) before.push_back(slot != nullptr ? slot->contributions() : 0);
+  backward(dy, dx);
+  for (size_t i = 0; i < dx.size(); ++i) {
+    require(!dx[i] || dx[i]->contributions() > before[i],
+            "input {0} wants a gradient and got none; add one to dx[{0}], or pass that input detached", i);
+  }
+}
+
+}  // namespace
+
+Slots::Pointer Slots::operator[](size_t input) const {
+  require(input < size(), "there is no dx[{}], since {} inputs were recorded", input, size());
+  return {data()[input], input};
+}
+
+GradientSlot* Slots::Pointer::operator->() const {
+  require(slot != nullptr, "input {0} wants no gradient; ask `if (dx[{0}])` first", input);
+  return slot;
+}
 
 Saved::Saved(const Tensor& tensor) : tensor_(detach(tensor)), version_(tensor ? tensor.storage()->version() : 0) {}
 
 const Tensor& Saved::operator*() const {
-  require(!tensor_ || tensor_.storage()->version() == version_,
-          "backward of {}: {} was overwritten after the forward pass saved it", current_pass().op, tensor_);
+  require(!tensor_ || tensor_.storage()->version() == version_, "{} was overwritten after the forward pass saved it",
+          tensor_);
   return tensor_;
 }
 
@@ -19,15 +56,20 @@ bool will_record(const Tensors& inputs) {
 }
 
 Tensor record(const char* op, const Tensors& inputs, const Tensor& output, Backward backward) {
-  auto single = [backward = std::move(backward)](const Tensors& dy, Slots dx) { backward(dy.front(), dx); };
+  auto single = [backward = std::move(backward)](const Tensors& dy, Slots dx) {
+    run_checked(backward, dy.front(), dx);
+  };
   return record(op, inputs, Tensors{output}, std::move(single)).front();
 }
 
 Tensors record(const char* op, const Tensors& inputs, const Tensors& outputs, MultiBackward backward) {
+  for (const Tensor& output : outputs) require_detached(op, inputs, output);
   if (will_record(inputs)) return Tape::current()->add_op(op, inputs, outputs, std::move(backward));
-  Tensors detached(outputs.size());
-  std::ranges::transform(outputs, detached.begin(), detach);
-  return detached;
+  const Origin origin{.tape = loses_gradient(inputs) ? Tape::unrecorded() : nullptr};
+  Tensors results;
+  for (const Tensor& output : outputs)
+    results.push_back(output.with_origin(is_floating(output.dtype()) ? origin : Origin()));
+  return results;
 }
 
 }  // namespace quern

@@ -14,7 +14,22 @@
 namespace quern {
 
 /// A slot for each input, null where no gradient is wanted. At least one is not null.
-using Slots = std::span<GradientSlot* const>;
+class Slots : public std::span<GradientSlot* const> {
+ public:
+  /// A pointer that throws where it would crash.
+  struct Pointer {
+    GradientSlot* slot;
+    size_t input;
+
+    operator GradientSlot*() const { return slot; }  // NOLINT(google-explicit-constructor)
+    GradientSlot* operator->() const;
+  };
+
+  Slots(span slots) : span(slots) {}  // NOLINT(google-explicit-constructor)
+  Pointer operator[](size_t input) const;
+};
+
+/// It must give a gradient to every input that wants one.
 using Backward = std::function<void(const Tensor& dy, Slots dx)>;
 /// The gradient of an output that nothing used is absent.
 using MultiBackward = std::function<void(const Tensors& dy, Slots dx)>;
@@ -35,7 +50,8 @@ class Saved {
 /// Whether an op on these inputs will go on the tape.
 bool will_record(const Tensors& inputs);
 
-/// Returns `output` as the result of `op`. `backward` runs at most once, and what it holds is released then.
+/// Returns `output`, computed from detached inputs, as the result of `op`. `backward` runs at most once, and what it
+/// holds is released then.
 Tensor record(const char* op, const Tensors& inputs, const Tensor& output, Backward backward);
 Tensors record(const char* op, const Tensors& inputs, const Tensors& outputs, MultiBackward backward);
 

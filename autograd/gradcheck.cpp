@@ -51,12 +51,15 @@ Slope measure_slope(const Function& function, Tensors inputs, size_t input, size
 }  // namespace
 
 void check_gradients(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
+  require(options.step > 0 && options.max_elements > 0,
+          "check_gradients: step, {}, and max_elements, {}, must be above 0", options.step, options.max_elements);
   Tensors variables;
   for (const Tensor& input : inputs) {
     require(!input || input.dtype() != DType::bf16, "check_gradients: finite differences need f32, not {}", input);
     variables.push_back(input && input.dtype() == DType::f32 ? variable(input) : input);
   }
   const Tensor output = call_afresh(function, variables, true);
+  require(wants_gradient(output), "check_gradients: the function gives {}, which depends on no f32 input", output);
   const Tensor seed = call_afresh([&](const Tensors&) { return randn(output.shape(), output.device()); }, {}, false);
   backward({output}, {seed});
   const std::vector<float> direction = seed.values();

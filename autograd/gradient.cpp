@@ -1,5 +1,5 @@
 #include <quern/autograd/gradient.h>
-#include <quern/autograd/pass.h>
+#include <quern/autograd/ops/checks.h>
 #include <quern/core/kernels/elementwise.h>
 #include <quern/core/raw.h>
 
@@ -28,12 +28,17 @@ std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer) {
   return slot;
 }
 
+void GradientSlot::note_contribution() {
+  written_ = true;
+  ++contributions_;
+}
+
 void GradientSlot::add(const Tensor& gradient) {
-  require(gradient && gradient.shape() == shape_, "backward of {}: {} is no gradient for a tensor of shape {}",
-          current_pass().op, gradient, shape_);
+  require(gradient && is_floating(gradient.dtype()) && gradient.shape() == shape_, "{} is no gradient for {}{}",
+          gradient, dtype_, shape_);
   if (!written_ && !leaf_) {
     value_ = raw::cast(gradient, dtype_);
-    written_ = true;
+    note_contribution();
     return;
   }
   write([&](const Tensor& out, const Tensor& addend) {
@@ -49,7 +54,7 @@ void GradientSlot::write(const Writer& writer) {
   const Tensor out = leaf_ ? value_ : Tensor::empty(shape_, dtype_, device_);
   writer(out, written_ ? raw::contiguous(value_) : Tensor());
   value_ = out;
-  written_ = true;
+  note_contribution();
 }
 
 void GradientSlot::write(DType dtype, const Writer& writer) {
@@ -87,7 +92,7 @@ bool GradientSlot::write_together(std::span<GradientSlot* const> slots, const Wr
   const Tensor joined = join(buffers);
   if (!joined) return false;
   writer(joined, slots.front()->written_ ? joined : Tensor());
-  for (GradientSlot* slot : slots) slot->written_ = true;
+  for (GradientSlot* slot : slots) slot->note_contribution();
   return true;
 }
 
@@ -99,7 +104,7 @@ Tensor GradientSlot::take() {
 }
 
 Tensor variable(const Tensor& x) {
-  require(is_floating(x.dtype()), "variable: {} cannot have a gradient", x);
+  require_floating("variable", x);
   return x.with_origin({.slot = GradientSlot::of_leaf(raw::empty_like(x))});
 }
 

@@ -36,18 +36,23 @@ class GradientSlot {
   /// False before the first contribution. That one overwrites, so a buffer never needs zeroing.
   bool is_written() const { return written_; }
   void set_written(bool written) { written_ = written; }
+  /// Counts every one since the slot was made.
+  int64_t contributions() const { return contributions_; }
   /// Absent unless written.
   Tensor value() const { return written_ ? value_ : Tensor(); }
   /// Also empties the slot.
   Tensor take();
 
  private:
+  void note_contribution();
+
   Tensor value_;
   Shape shape_;
   DType dtype_ = DType::f32;
   Device device_ = Device::cpu;
   bool leaf_ = false;
   bool written_ = false;
+  int64_t contributions_ = 0;
 };
 
 /// `x`'s elements as a leaf, whose gradient `backward` collects.

@@ -17,11 +17,7 @@ Pass& current_pass() {
   return current != nullptr ? *current : own;
 }
 
-Pass& switch_pass(Pass& pass) {
-  Pass& outer = current_pass();
-  current = &pass;
-  return outer;
-}
+PassScope::PassScope(Pass& pass) : current_(current, &pass) {}
 
 MicrobatchScope::MicrobatchScope(int64_t index, int64_t count)
     : microbatch_(current_pass().microbatch, {.index = index, .count = count}) {

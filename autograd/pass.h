@@ -40,36 +40,31 @@ struct Economy {
   bool recompute_hidden = false;    ///< a feed-forward layer repeats its first product in backward
 };
 
-/// All that a forward or backward pass knows besides its tensors. Two passes can take turns on one thread.
+/// All that a forward or backward pass knows besides its tensors.
 struct Pass {
   bool training = true;
   bool recomputing = false;
-  bool records = true;  ///< whether ops go on the tape
+  bool will_recompute = false;  ///< this is the first run of a region, which is not recorded
+  bool records = true;          ///< whether ops go on the tape
   Economy economy;
   Microbatch microbatch;
   Tensor step;            ///< a counter on the device that varies random draws from one replay to the next
   Tensor auxiliary_loss;  ///< the sum of those added so far, each times its microbatch's share
   std::shared_ptr<Tape> tape;
   std::vector<Frame> frames{1};  ///< the module stack, above one frame for code outside any module
-  const char* op = "";           ///< whose backward is running, for error messages
 
   Phase phase() const;
 };
 
 /// That of the innermost PassScope, or else the thread's own.
 Pass& current_pass();
-/// Makes `pass` current, and returns the one that was.
-Pass& switch_pass(Pass& pass);
 
 class PassScope {
  public:
-  explicit PassScope(Pass& pass) : outer_(switch_pass(pass)) {}
-  ~PassScope() { switch_pass(outer_); }
-  PassScope(const PassScope&) = delete;
-  PassScope& operator=(const PassScope&) = delete;
+  explicit PassScope(Pass& pass);
 
  private:
-  Pass& outer_;
+  Override<Pass*> current_;
 };
 
 /// Nothing goes on the tape while this lives.

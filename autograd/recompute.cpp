@@ -20,7 +20,7 @@ struct Region {
       for (const auto& [value, slot] : inputs) arguments.push_back((*value).with_origin({.slot = slot}));
       const PassScope scope(pass);
       const Tensors outputs = function(arguments);
-      require(outputs.size() == gradients.size(), "recompute: {} outputs the first time, and {} the second",
+      require(outputs.size() == gradients.size(), "there were {} outputs the first time, and {} the second",
               gradients.size(), outputs.size());
       for (size_t i = 0; i < outputs.size(); ++i) {
         if (!gradients[i] || !wants_gradient(outputs[i])) continue;
@@ -45,12 +45,12 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
                          .economy = pass.economy,
                          .microbatch = pass.microbatch,
                          .step = pass.step,
-                         .frames = {pass.frames.back()},
-                         .op = "recompute"}};
+                         .frames = {pass.frames.back()}}};
   for (const Tensor& input : inputs) region.inputs.emplace_back(Saved(input), input.origin().slot);
   Tensors outputs;
   {
     const NoGrad no_grad;
+    const Override first_run(current_pass().will_recompute, true);
     outputs = function(inputs);
   }
   region.function = std::move(function);

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <map>
 
+#include <quern/autograd/blame.h>
 #include <quern/autograd/ops.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/raw.h>
@@ -34,12 +35,20 @@ Tape::~Tape() {
 
 std::shared_ptr<Tape> Tape::current() { return current_pass().tape ? current_pass().tape : std::make_shared<Tape>(); }
 
+std::shared_ptr<Tape> Tape::unrecorded() {
+  const auto tape = std::make_shared<Tape>();
+  tape->refusal_ =
+      "backward reached a tensor that left a recomputed module or region other than as its result, and so has no "
+      "gradient; return it, pass it to add_auxiliary_loss, or detach it";
+  return tape;
+}
+
 void Tape::depend_on(const std::shared_ptr<Tape>& other) {
   if (other && other.get() != this) dependencies_.push_back(other);
 }
 
 Tensors Tape::add_op(const char* name, const Tensors& inputs, const Tensors& outputs, MultiBackward backward) {
-  Op op{.name = name, .backward = std::move(backward)};
+  Op op{.name = name, .module = std::string(current_pass().frames.back().path), .backward = std::move(backward)};
   for (const Tensor& input : inputs) {
     op.inputs.push_back(input.origin().slot);
     depend_on(input.origin().tape);
@@ -64,14 +73,14 @@ void Tape::Op::run() const {
   if (!outputs.empty() && std::ranges::none_of(gradients, [](const Tensor& g) { return static_cast<bool>(g); })) return;
   std::vector<GradientSlot*> slots;
   for (const auto& slot : inputs) slots.push_back(slot.get());
-  const Override running(current_pass().op, name);
-  backward(gradients, slots);
+  blaming(name, module, [&] { backward(gradients, Slots(slots)); });
 }
 
 void Tape::run_backward() {
-  require(!std::exchange(spent_, true),
-          "backward has already passed through this computation and released it; add the losses up and call backward "
-          "once, or detach what is carried over");
+  if (refusal_ != nullptr) fail("{}", refusal_);
+  refusal_ =
+      "backward has already passed through this computation and released it; add the losses up and call backward "
+      "once, or detach what is carried over";
   Pass& pass = current_pass();
   const NoGrad no_grad;
   const Override microbatch(pass.microbatch, microbatch_);
@@ -105,10 +114,9 @@ void backward(const Tensors& outputs, const Tensors& gradients) {
           "backward: the loss depends on no variable or trainable parameter, or was computed under NoGrad");
 
   std::map<int64_t, std::shared_ptr<Tape>> waiting;
-  const Override op(current_pass().op, "the loss");
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto& [slot, tape] = outputs[i].origin();
-    if (slot) slot->add(gradients[i]);
+    if (slot) blaming("the loss", "", [&] { outputs[i].origin().slot->add(gradients[i]); });
     if (tape) waiting.emplace(tape->serial(), tape);
   }
   while (!waiting.empty()) {
@@ -126,6 +134,7 @@ void add_auxiliary_loss(const Tensor& loss) {
     const Tensor part = raw::cast(raw::reshape(loss, {}), DType::f32) * share;
     pass.auxiliary_loss = pass.auxiliary_loss ? pass.auxiliary_loss + part : part;
   }
+  if (pass.records && pass.tape) pass.tape->depend_on(loss.origin().tape);
   if (!will_record({loss})) return;
   require(pass.tape != nullptr, "add_auxiliary_loss works only inside a module call; elsewhere, add it to the loss");
   auto seed = [share, shape = loss.shape(), device = loss.device()](const Tensors& /*dy*/, Slots dx) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -29,6 +30,8 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   /// That of the module call in progress, or else a new one.
   static std::shared_ptr<Tape> current();
+  /// Stands for the first run of a recomputed region. A backward that reaches it fails.
+  static std::shared_ptr<Tape> unrecorded();
 
   /// An op with no outputs always runs; any other only if a gradient has reached one of them.
   Tensors add_op(const char* name, const Tensors& inputs, const Tensors& outputs, MultiBackward backward);
@@ -47,6 +50,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   using SharedSlots = std::vector<std::shared_ptr<GradientSlot>>;
   struct Op {
     const char* name;
+    std::string module;
     SharedSlots inputs;
     SharedSlots outputs;
     MultiBackward backward;
@@ -62,7 +66,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::vector<std::shared_ptr<Tape>> dependencies_;
   Microbatch microbatch_;
   int64_t serial_;
-  bool spent_ = false;
+  const char* refusal_ = nullptr;  ///< why backward cannot run
 };
 
 /// Adds the gradient of `loss`, one value, to every variable and parameter that it was computed from.

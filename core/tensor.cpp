@@ -1,6 +1,8 @@
 #include <quern/core/launch.h>
 #include <quern/core/raw.h>
+#include <quern/core/runtime/callback.h>
 #include <quern/core/runtime/runtime.h>
+#include <quern/core/scope_exit.h>
 #include <quern/core/storage.h>
 #include <quern/core/tensor.h>
 
@@ -89,13 +91,14 @@ std::vector<int32_t> Tensor::ints() const { return download<int32_t>(*this, DTyp
 std::vector<std::byte> Tensor::bytes() const { return download<std::byte>(*this, dtype_); }
 
 float Tensor::item() const {
-  require(numel() == 1, "item: {} is not a single value", *this);
+  require(*this && numel() == 1, "item: {} is not a single value", *this);
   return values().front();
 }
 
 void Tensor::when_ready(std::function<void(std::span<const float>)> callback) const {
   const Tensor dense = raw::contiguous(raw::cast(*this, DType::f32));
   auto reader = [callback = std::move(callback)](std::span<const std::byte> bytes) {
+    const Override inside(runtime::in_callback, true);
     callback({reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float)});
   };
   Launch launch("when_ready");

@@ -45,8 +45,8 @@ class ExpertParallel {
 
   Communicator& group_;
   Communicator& everyone_;
-  std::vector<Room>
-      rooms_;      ///< two for each layer: tokens sent to one rank, and pairs of a token and an expert received
+  /// Two for each layer: tokens sent to one rank, and pairs of a token and an expert received.
+  std::vector<Room> rooms_;
   Tensor excess_;  ///< present while the buffers are bounded
   int64_t steps_ = 0;
   int64_t generation_ = 0;

@@ -2,6 +2,7 @@
 
 #include <quern/dist/expert_parallel.h>
 #include <quern/dist/fsdp.h>
+#include <quern/dist/fsdp/call_order.h>
 #include <quern/dist/fsdp/plan.h>
 #include <quern/dist/fsdp/units.h>
 
@@ -79,13 +80,38 @@ void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Plac
   }
 }
 
-/// A Step tells each pass which samples it has. In a hand-written loop, all ranks would draw the same dropout masks.
-void vary_draws_by_rank(nn::ModuleBase& model, int data_rank) {
-  const auto vary = [data_rank](nn::Call& /*call*/) {
-    Pass& pass = current_pass();
-    if (!pass.step) pass.frames.back().key = derive_key(pass.frames.back().key, data_rank);
+Statement describe(nn::ModuleBase& model, const ShardOptions& options) {
+  const auto& [units, strategy, dp_replicate, pp, virtual_stages, ep, stage_keep_bytes, dtype, seed] = options;
+  Statement statement{"shards a model"};
+  const auto note = [&](const char* name, const auto& value) {
+    statement.details.push_back(fmt::format("has {} {}", name, value));
   };
-  model.add_hooks({.pre_forward = vary, .capturable = true});
+  note("units", '"' + units + '"');
+  note("strategy", static_cast<int>(strategy));
+  note("dp_replicate", dp_replicate);
+  note("pp", pp);
+  note("virtual_stages", virtual_stages);
+  note("ep", ep);
+  note("stage_keep_bytes", stage_keep_bytes);
+  note("dtype", dtype);
+  note("seed", seed);
+  for (const nn::Parameter& parameter : model.parameters())
+    note(parameter.trainable() ? "parameter" : "frozen parameter", parameter.name() + to_string(parameter.shape()));
+  return statement;
+}
+
+/// A Step tells each pass which of all ranks' samples it has. In a hand-written loop, every rank would draw the same
+/// dropout masks, and weigh its auxiliary losses as if it were alone.
+void place_passes_among_ranks(nn::ModuleBase& model, const Mesh& mesh, const CallOrder& order) {
+  const auto enter = [&order, rank = mesh.index(Mesh::data_axes()),
+                      ranks = mesh.size(Mesh::data_axes())](nn::Call& /*call*/) {
+    if (order.in_schedule()) return;
+    Pass& pass = current_pass();
+    pass.frames.back().key = derive_key(pass.frames.back().key, rank);
+    pass.microbatch.share /= ranks;
+  };
+  const auto leave = [](nn::Call& call) { current_pass().microbatch.share = call.microbatch.share; };
+  model.add_hooks({.pre_forward = enter, .post_forward = leave, .capturable = true});
 }
 
 }  // namespace
@@ -94,7 +120,8 @@ ShardedModel::ShardedModel(const World& world, const ShardOptions& options)
     : mesh_(world, {options.pp, options.dp_replicate, options.ep}),
       everyone_(world.everyone()),
       dtype_(options.dtype),
-      units_(std::make_unique<Units>()) {}
+      units_(std::make_unique<Units>()),
+      call_order_(std::make_unique<CallOrder>(mesh_)) {}
 
 ShardedModel::~ShardedModel() = default;
 
@@ -105,6 +132,7 @@ int64_t ShardedModel::gathered_units() const { return units_->gathered(); }
 int64_t ShardedModel::peak_gathered_units() const { return units_->peak_gathered(); }
 
 std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& world, const ShardOptions& options) {
+  world.agree(describe(model, options));
   const auto sharded = std::make_shared<ShardedModel>(world, options);
   const Mesh& mesh = sharded->mesh();
   const Plan plan = make_plan(model, mesh, options);
@@ -116,7 +144,8 @@ std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& wo
   }
   sharded->chunk_bounds_ = plan.chunk_bounds;
   place(plan, mesh, strategy_for_stage(plan, options), placement, sharded, *sharded->units_);
-  vary_draws_by_rank(model, mesh.index(Mesh::data_axes()));
+  for (nn::ModuleBase* unit : plan.units) sharded->call_order_->watch(*unit);
+  place_passes_among_ranks(model, mesh, *sharded->call_order_);
   if (options.ep > 1) sharded->expert_parallel_ = std::make_unique<ExpertParallel>(model, mesh);
   return sharded;
 }

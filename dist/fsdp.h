@@ -24,6 +24,7 @@ struct ShardOptions {
   uint64_t seed = 0;         ///< of the first values, which do not depend on the layout
 };
 
+class CallOrder;
 class Units;
 class ExpertParallel;
 
@@ -34,6 +35,7 @@ class ShardedModel final : public nn::Store {
   ~ShardedModel() override;
 
   bool is_whole() const override { return everyone_.size() == 1; }
+  void announce(const std::string& call) override { mesh_.world().agree({call}); }
   void finish_gradients() override;
   void sum_over_processes(const Tensor& x) override { everyone_.all_reduce(x); }
   void max_over_processes(const Tensor& x) override { everyone_.all_reduce(x, Reduction::max); }
@@ -42,6 +44,7 @@ class ShardedModel final : public nn::Store {
   DType dtype() const { return dtype_; }
   /// Chunk c of a pipeline holds the links from `bounds[c]` up to `bounds[c + 1]`. Empty without a pipeline.
   const std::vector<int64_t>& chunk_bounds() const { return chunk_bounds_; }
+  CallOrder& call_order() const { return *call_order_; }
   /// Null unless experts are spread over ranks.
   ExpertParallel* expert_parallel() const { return expert_parallel_.get(); }
 
@@ -58,11 +61,13 @@ class ShardedModel final : public nn::Store {
   DType dtype_;
   std::vector<int64_t> chunk_bounds_;
   std::unique_ptr<Units> units_;
+  std::unique_ptr<CallOrder> call_order_;
   std::unique_ptr<ExpertParallel> expert_parallel_;
 };
 
 /// Gives a model its memory and first values, spread over the world. Each unit owns the parameters that no inner
-/// unit owns, and a weight that several use belongs to the innermost one around them all. All ranks call it.
+/// unit owns, and a weight that several use belongs to the innermost one around them all. All ranks call it,
+/// with the same model and options.
 std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& world, const ShardOptions& options = {});
 
 }  // namespace quern::dist

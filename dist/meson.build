@@ -3,6 +3,7 @@ subdir('pipeline')
 
 dist_sources = checkpoint_sources + pipeline_sources + files(
   'channel.cpp',
+  'comm/agreement.cpp',
   'comm/library_communicator.cpp',
   'comm/modelled_communicator.cpp',
   'comm/mpi_channel.cpp',
@@ -13,6 +14,7 @@ dist_sources = checkpoint_sources + pipeline_sources + files(
   'expert_parallel.cpp',
   'fsdp.cpp',
   'fsdp/bucket.cpp',
+  'fsdp/call_order.cpp',
   'fsdp/plan.cpp',
   'fsdp/units.cpp',
   'graph_policy.cpp',

@@ -3,6 +3,7 @@
 
 #include <quern/core/raw.h>
 #include <quern/dist/expert_parallel.h>
+#include <quern/dist/fsdp/call_order.h>
 #include <quern/dist/pipeline/executor.h>
 #include <quern/dist/step.h>
 
@@ -14,6 +15,9 @@ constexpr int64_t max_skips = 10;
 std::shared_ptr<ShardedModel> layout_of(nn::Model& model, const nn::Optimizer& optimizer) {
   require(model.store() != nullptr,
           "Step: the model has no memory yet; pass it to dist::fully_shard or nn::initialize first");
+  for (const nn::Parameter& parameter : optimizer.parameters()) {
+    require(&parameter.store() == model.store().get(), "Step: the optimizer has {} of another model", parameter.name());
+  }
   if (auto sharded = std::dynamic_pointer_cast<ShardedModel>(model.store())) return sharded;
   return std::make_shared<ShardedModel>(alone(optimizer.state().device()), ShardOptions());
 }
@@ -38,9 +42,11 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
 }
 
 StepResult Step::operator()(const nn::Batch& batch) {
-  const nn::Batch local = checked(batch);
+  const nn::Batch local = checked("trains", batch);
+  if (!previous_ && !layout_->chunk_bounds().empty()) require_same_samples(batch);
   const bool calibrating = fp8_ != nullptr && fp8_->is_calibrating();
   Outputs outputs = attempt(local);
+  layout_->call_order().check(outputs.calls);
   // Only with spread experts must the host see a step end before it queues the next.
   while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) {
     if (calibrating) fp8_->set_calibrating(true);
@@ -59,23 +65,38 @@ StepResult Step::operator()(const nn::Batch& batch) {
 }
 
 Score Step::evaluate(const nn::Batch& batch) {
-  const nn::Batch local = checked(batch);
+  const nn::Batch local = checked("evaluates", batch);
   const Executor::Job job{.batch = local,
                           .microbatches = std::min(options_.microbatches, local.inputs.size(0)),
                           .pass = {.training = false, .records = false, .frames = {{.key = options_.seed}}}};
   const Tensor targets = count_targets(local);
-  const Tensor loss = raw::clone(Executor::run(model_, *layout_, job).loss);
+  const Executor::Result result = Executor::run(model_, *layout_, job);
+  layout_->call_order().check(result.calls);
+  const Tensor loss = raw::clone(result.loss);
   layout_->sum_over_processes(loss);
   return {loss.item(), targets.item()};
 }
 
-nn::Batch Step::checked(const nn::Batch& batch) const {
+nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
   const auto& [inputs, targets, positions, stage, cache] = batch;
   require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
   require(!positions || (positions.rank() == 2 && positions.size(0) == inputs.size(0)),
           "Step: the positions, {}, must be [samples, seq] for the inputs, {}", positions, inputs);
+  layout_->call_order().announce(
+      fmt::format("{} on {} samples with microbatches = {}", action, inputs.size(0), options_.microbatches),
+      {inputs, targets, positions});
   return batch.map([&](const Tensor& x) { return raw::move_to(x, layout_->mesh().world().device()); });
+}
+
+/// The last stage would score the first one's inputs against other targets. This reads values, so it is done once.
+void Step::require_same_samples(const nn::Batch& batch) const {
+  const Mesh& mesh = layout_->mesh();
+  const std::vector<std::byte> bytes = batch.targets.bytes();
+  const size_t hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  mesh.world().agree({"compares samples",
+                      {fmt::format("gives its stage of the pipeline the targets with hash {:x}", hash)},
+                      mesh.index(Mesh::data_axes())});
 }
 
 // Eager, or by graph
@@ -125,7 +146,12 @@ void Step::capture(const nn::Batch& batch) {
     }
   }
   graph_inputs_ = batch.map(raw::empty_like);
-  graph_.emplace(batch.inputs.device(), [&] { graph_outputs_ = launch(graph_inputs_); });
+  try {
+    graph_.emplace(batch.inputs.device(), [&] { graph_outputs_ = launch(graph_inputs_); });
+  } catch (const Error& error) {
+    if (typeid(error) != typeid(Error)) throw;
+    fail("{}. The step ran eagerly, so a module or hook may be wrongly declared capturable", error.what());
+  }
 }
 
 void Step::drop_graph() {
@@ -164,10 +190,10 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
                           .paired = options_.overlap && experts != nullptr,
                           .pass = {.step = optimizer_.steps(), .frames = {{.key = options_.seed}}},
                           .scale = scale};
-  const auto [loss, auxiliary] = Executor::run(model_, *layout_, job);
+  auto [loss, auxiliary, calls] = Executor::run(model_, *layout_, job);
 
   layout_->finish_gradients();
-  Outputs outputs{.sums = stack({loss * scale, auxiliary})};
+  Outputs outputs{.sums = stack({loss * scale, auxiliary}), .calls = std::move(calls)};
   layout_->sum_over_processes(outputs.sums);
   Tensor overflowed;
   if (experts != nullptr) {

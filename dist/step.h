@@ -80,9 +80,11 @@ class Step {
     Tensor sums;
     Tensor max_load;
     Tensor excess;
+    std::vector<std::string> calls;  ///< see CallOrder
   };
 
-  nn::Batch checked(const nn::Batch& batch) const;
+  nn::Batch checked(const char* action, const nn::Batch& batch) const;
+  void require_same_samples(const nn::Batch& batch) const;
   Signature signature_of(const nn::Batch& batch) const;
   Outputs attempt(const nn::Batch& batch);
   void capture(const nn::Batch& batch);

@@ -75,6 +75,8 @@ Communicator& World::everyone() const {
 
 Channel& World::channel(std::string_view name) const { return transport_->channel(name); }
 
+void World::agree(const Statement& statement) const { transport_->agree(statement); }
+
 void World::abort(int status) const {
   std::fflush(nullptr);
   transport_->end_other_ranks(status);

@@ -12,6 +12,13 @@ namespace quern::dist {
 
 class Transport;
 
+/// What a rank is doing, in lines that go on from "rank 3".
+struct Statement {
+  std::string call;                  ///< all ranks must have the same
+  std::vector<std::string> details;  ///< those of one group must
+  int group = 0;
+};
+
 /// All the ranks of a job. It is a handle, and the job's connections close with the last copy.
 class World {
  public:
@@ -30,6 +37,9 @@ class World {
   Channel& channel(std::string_view name = "main") const;
   /// Every rank's text, by rank. This is between hosts, and waits for them.
   std::vector<std::string> share(const std::string& text) const { return channel().share(text); }
+  /// Fails on all ranks, with the first line in which two differ, where they would go on to hang or to sum the wrong
+  /// things. It waits for the other hosts, but for no device. Leaving the job counts as a statement too.
+  void agree(const Statement& statement) const;
   /// Ends every rank now.
   [[noreturn]] void abort(int status) const;
 

@@ -58,9 +58,11 @@ FlatParameters::FlatParameters(Parameters parameters, const Placement& placement
 
 void FlatParameters::place(size_t index, const Placement& placement, const Tensor& master, bool counted) const {
   Parameter::State& state = parameters_[index].state();
-  state.value =
-      unbound(state.shape, placement.dtype, placement.device,
-              fmt::format("parameter {} is not gathered: it can be read only inside a call of its unit", state.name));
+  const char* why_unreadable = size_ > 0
+                                   ? "is not gathered: it can be read only inside a call of its unit"
+                                   : "is on other ranks: a link of a pipeline must name every module that it uses";
+  state.value = unbound(state.shape, placement.dtype, placement.device,
+                        fmt::format("parameter {} {}", state.name, why_unreadable));
   if (state.trainable) {
     state.gradient = unbound(state.shape, DType::f32, placement.device,
                              fmt::format("parameter {} can get a gradient only inside a call of its unit", state.name));

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <quern/autograd/blame.h>
 #include <quern/core/graph.h>
 #include <quern/core/storage.h>
 #include <quern/nn/hooked_call.h>
@@ -24,7 +25,10 @@ bool run_hook(const Hooks::Hook& hook, Call& call, std::any& state) {
   hook(call);
   require(call.inputs.size() == inputs.size() && call.outputs.size() == outputs.size(),
           "a hook on {} changed the number of tensors; it may only replace them", call.module.label());
-  return !std::ranges::equal(call.inputs, inputs, same_view) || !std::ranges::equal(call.outputs, outputs, same_view) ||
+  const bool new_inputs = !std::ranges::equal(call.inputs, inputs, same_view);
+  require(!new_inputs || outputs.empty(),
+          "a hook on {} replaced an input after forward had used it; do that in pre_forward", call.module.label());
+  return new_inputs || !std::ranges::equal(call.outputs, outputs, same_view) ||
          !same_view(current_pass().auxiliary_loss, auxiliary_loss);
 }
 
@@ -35,7 +39,6 @@ Tensors take_all(const std::vector<std::shared_ptr<GradientSlot>>& slots) {
 }
 
 void put_back(const Tensors& gradients, const std::vector<std::shared_ptr<GradientSlot>>& slots) {
-  const Override op(current_pass().op, "a hook");
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (slots[i] && gradients[i]) slots[i]->add(gradients[i]);
   }
@@ -54,7 +57,7 @@ struct Snapshot {
   std::vector<std::pair<std::shared_ptr<Storage>, Storage>> weights;
 
   explicit Snapshot(Call original) : call(std::move(original)) {
-    for (Tensors* tensors : {&call.inputs, &call.outputs})
+    for (CallTensors* tensors : {&call.inputs, &call.outputs})
       std::ranges::transform(*tensors, tensors->begin(), Graph::peek);
     for (const Parameter& parameter : call.module.parameters()) {
       const Tensor value = parameter.value();
@@ -146,8 +149,10 @@ void HookedCall::enter() {
   outer_path_ = std::exchange(current_pass().frames.back().path, call_.module.path());
   call_.failed = false;
   call_.outputs = take_all(output_slots_);
-  fire_pre(&Hooks::pre_backward);
-  put_back(std::exchange(call_.outputs, {}), output_slots_);
+  blaming("a hook", call_.module.path(), [&] {
+    fire_pre(&Hooks::pre_backward);
+    put_back(std::exchange(call_.outputs, {}), output_slots_);
+  });
 }
 
 void HookedCall::leave(bool failed) {
@@ -155,8 +160,10 @@ void HookedCall::leave(bool failed) {
   call_.failed = failed;
   call_.outputs.clear();
   if (!failed) call_.inputs = take_all(input_slots_);
-  fire_post(&Hooks::post_backward);
-  put_back(std::exchange(call_.inputs, {}), input_slots_);
+  blaming("a hook", current_pass().frames.back().path, [&] {
+    fire_post(&Hooks::post_backward);
+    put_back(std::exchange(call_.inputs, {}), input_slots_);
+  });
 }
 
 void HookedCall::fire_pre(Point point) {

@@ -3,6 +3,14 @@
 
 namespace quern::nn {
 
+size_t CallTensors::checked(size_t index) const {
+  require(index < size(),
+          "a hook asked for tensor {} of {}; only post_forward and pre_backward see outputs, and pre_backward sees no "
+          "inputs",
+          index, size());
+  return index;
+}
+
 void HookHandle::remove() const {
   const auto hooks = hooks_.lock();
   if (!hooks) return;

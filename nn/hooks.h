@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <any>
 #include <functional>
 #include <memory>
@@ -10,6 +11,22 @@
 namespace quern::nn {
 
 class ModuleBase;
+
+/// Asking for one that is not there is an error. So a hook need not look at `Call::failed` just to stay safe: what it
+/// throws then gives way to the exception that is unwinding.
+class CallTensors : public Tensors {
+ public:
+  using Tensors::Tensors;
+  CallTensors(Tensors tensors) : Tensors(std::move(tensors)) {}  // NOLINT(google-explicit-constructor)
+
+  Tensor& operator[](size_t index) { return at(checked(index)); }
+  const Tensor& operator[](size_t index) const { return at(checked(index)); }
+  Tensor& front() { return (*this)[0]; }
+  Tensor& back() { return (*this)[std::max<size_t>(size(), 1) - 1]; }
+
+ private:
+  size_t checked(size_t index) const;
+};
 
 /// One call of a module, as a hook sees it.
 struct Call {
@@ -23,8 +40,8 @@ struct Call {
   /// The call's tensors in the forward hooks, and their gradients in the backward hooks, absent where there is none.
   /// A hook may replace the inputs before forward and after backward, and the outputs after forward and before
   /// backward.
-  Tensors inputs;
-  Tensors outputs;
+  CallTensors inputs;
+  CallTensors outputs;
 
   /// The hook's own, kept from this call's pre-forward until its post-backward, or until its tape is dropped.
   std::any state;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include <quern/nn/module.h>
@@ -52,7 +53,11 @@ class Chain : public Model {
   virtual Shape link_shape(const Batch& batch) const = 0;
 
  protected:
-  void add_link(Link link) { links_.push_back(std::move(link)); }
+  void add_link(Link link) {
+    require(link.run && std::ranges::count(link.modules, nullptr) == 0, "link {} has no function, or a null module",
+            links_.size());
+    links_.push_back(std::move(link));
+  }
 
  private:
   Tensor forward(const Batch& batch) final {

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <quern/autograd/blame.h>
 #include <quern/autograd/random.h>
 #include <quern/autograd/recompute.h>
 #include <quern/nn/hooked_call.h>
@@ -117,7 +118,12 @@ Tensors ModuleBase::invoke(Tensors inputs, const Body& body) {
       {.path = path_, .key = derive_key(derive_key(~caller.key, name_key_), caller.calls[name_key_]++)});
   const ScopeExit pop([&] { pass.frames.pop_back(); });
 
-  if (hooks_->empty()) return run_body(inputs, body);
+  return blaming(nullptr, path_,
+                 [&] { return hooks_->empty() ? run_body(inputs, body) : run_hooked(std::move(inputs), body); });
+}
+
+Tensors ModuleBase::run_hooked(Tensors inputs, const Body& body) {
+  const Pass& pass = current_pass();
   const Call call{.module = *this,
                   .phase = pass.phase(),
                   .microbatch = pass.microbatch,

@@ -96,6 +96,7 @@ class ModuleBase {
   void rename();
   std::string full_name(const std::string& name) const;
   std::vector<ModuleBase*> outermost(const std::function<bool(const std::string& path)>& matches);
+  Tensors run_hooked(Tensors inputs, const Body& body);
   Tensors run_body(const Tensors& inputs, const Body& body);
 
   std::string name_;

@@ -64,6 +64,8 @@ Optimizer::Optimizer(const Parameters& parameters, const Common& common) : commo
   for (const Parameter& parameter : parameters_) {
     require(seen.emplace(&parameter.store(), parameter.name()).second, "optimizer: parameter {} is given twice",
             parameter.name());
+    require(parameter.store().is_whole() == parameters_.front().store().is_whole(),
+            "optimizer: only one of {} and {} is of a sharded model", parameters_.front().name(), parameter.name());
   }
 
   // Matrices before vectors, as flat buffers hold them.

@@ -10,6 +10,8 @@ Parameter::Parameter(std::string name, const Shape& shape, const Init& init)
     : state_(std::make_shared<State>(State{std::move(name), shape, init})) {
   require(std::ranges::all_of(shape, [](int64_t size) { return size > 0; }), "parameter {} cannot have shape {}",
           state_->name, shape);
+  require(init.zero_row < (shape.rank() > 0 ? shape[0] : 0), "parameter {} of shape {} has no row {} to zero",
+          state_->name, shape, init.zero_row);
 }
 
 Parameter::State& Parameter::state() const {
@@ -45,10 +47,14 @@ Tensor Parameter::assemble(const Tensor& part) const {
   return raw::reshape(whole, shape());
 }
 
-Tensor Parameter::full() const { return assemble(shard().master); }
+Tensor Parameter::full() const {
+  store().announce(fmt::format("calls full() of {}", name()));
+  return assemble(shard().master);
+}
 
 Tensor Parameter::full_gradient() const {
   require(trainable(), "parameter {} is frozen, and has no gradient", name());
+  store().announce(fmt::format("calls full_gradient() of {}", name()));
   store().finish_gradients();
   settle_gradient();
   return assemble(shard().gradient);

@@ -4,6 +4,14 @@
 
 namespace quern {
 
+inline void require_present(const char* op, const Tensor& x) {
+  require(static_cast<bool>(x), "{} needs a tensor, not an absent one", op);
+}
+
+inline void require_dimension(const char* op, const Tensor& x, int dim) {
+  require(dim >= -x.rank() && dim < x.rank(), "{}: {} has no dimension {}", op, x, dim);
+}
+
 inline void require_floating(const char* op, const Tensor& x) {
   require(x && is_floating(x.dtype()), "{} needs a floating-point tensor, not {}", op, x);
 }
@@ -16,6 +24,7 @@ inline void require_indices(const char* op, const Tensor& x) {
 inline DType common_dtype(const char* op, const Tensor& a, const Tensor& b) {
   require_floating(op, a);
   require_floating(op, b);
+  require(a.device() == b.device(), "{}: {} is on {}, but {} on {}", op, a, a.device(), b, b.device());
   return a.dtype() == b.dtype() ? a.dtype() : DType::f32;
 }
 

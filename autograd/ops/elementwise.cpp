@@ -36,6 +36,9 @@ Saved saved_for(const Tensor& other, const Tensor& x) { return wants_gradient(ot
 
 Tensor zero_like(const Tensor& x) { return Tensor::zeros({}, x.dtype(), x.device()); }
 
+/// `a`, but `b` where it is better or is NaN, so that a NaN on either side shows.
+Tensor unless(const Tensor& better, const Tensor& a, const Tensor& b) { return where(equal(b, b) - better, a, b); }
+
 }  // namespace
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
@@ -100,14 +103,14 @@ Tensor clamp(const Tensor& x, double low, double high) {
   return unary("clamp", fn::Clamp{static_cast<float>(low), static_cast<float>(high)}, x);
 }
 
-// `b` is also taken where it is NaN, so that a NaN on either side shows.
-Tensor maximum(const Tensor& a, const Tensor& b) { return where(equal(b, b) - less(a, b), a, b); }
-Tensor minimum(const Tensor& a, const Tensor& b) { return where(equal(b, b) - less(b, a), a, b); }
+Tensor maximum(const Tensor& a, const Tensor& b) { return unless(map("maximum", fn::Less{}, a, b), a, b); }
+Tensor minimum(const Tensor& a, const Tensor& b) { return unless(map("minimum", fn::Less{}, b, a), a, b); }
 
 Tensor less(const Tensor& a, const Tensor& b) { return map("less", fn::Less{}, a, b); }
 Tensor equal(const Tensor& a, const Tensor& b) { return map("equal", fn::Equal{}, a, b); }
 
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  require_present("where", condition);
   const DType dtype = common_dtype("where", a, b);
   const Shape shape = broadcast("where", condition.shape(), broadcast("where", a.shape(), b.shape()));
   const Tensor y = Tensor::empty(shape, dtype, a.device());
@@ -120,6 +123,7 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
 }
 
 Tensor cast(const Tensor& x, DType dtype) {
+  require(x && !is_fp8(dtype), "cast: {} cannot become {}", x, dtype);
   if (x.dtype() == dtype) return x;
   return record("cast", {x}, raw::cast(x, dtype), [](const Tensor& dy, Slots dx) { dx[0]->add(dy); });
 }

@@ -21,10 +21,21 @@ Tensor sum_run(const Tensor& x, int first, int last, DType dtype) {
   return record("sum", {x}, y, [full = x.shape()](const Tensor& dy, Slots dx) { dx[0]->add(raw::expand(dy, full)); });
 }
 
+void require_reducible(const char* op, const Tensor& x, int dim) {
+  require_floating(op, x);
+  require_dimension(op, x, dim);
+}
+
+/// For a reduction that picks one of the values.
+void require_values(const char* op, const Tensor& x, int dim) {
+  require_reducible(op, x, dim);
+  require(x.size(dim) > 0, "{}: dimension {} of {} is empty", op, dim, x);
+}
+
 Tensor drop_unless(bool keep_dim, const Tensor& x, int dim) { return keep_dim ? x : squeeze(x, dim); }
 
 Tensor softmax_of(const char* op, const Tensor& x, int dim, bool log) {
-  require_floating(op, x);
+  require_reducible(op, x, dim);
   if (x.shape().axis(dim) != x.rank() - 1) return transpose(softmax_of(op, transpose(x, dim, -1), -1, log), dim, -1);
   const Tensor y = raw::empty_like(x);
   kernels::softmax(raw::as_rows(raw::contiguous(x)), raw::as_rows(y), log);
@@ -42,15 +53,19 @@ Tensor sum(const Tensor& x) {
   return reshape(sum_run(x, 0, x.rank(), DType::f32), {});
 }
 
-Tensor mean(const Tensor& x) { return sum(x) / static_cast<double>(x.numel()); }
+Tensor mean(const Tensor& x) {
+  require_floating("mean", x);
+  return sum(x) / static_cast<double>(x.numel());
+}
 
 Tensor sum(const Tensor& x, int dim, bool keep_dim) {
-  require_floating("sum", x);
+  require_reducible("sum", x, dim);
   const int axis = x.shape().axis(dim);
   return drop_unless(keep_dim, sum_run(x, axis, axis + 1, x.dtype()), dim);
 }
 
 Tensor mean(const Tensor& x, int dim, bool keep_dim) {
+  require_reducible("mean", x, dim);
   return sum(x, dim, keep_dim) / static_cast<double>(x.size(dim));
 }
 
@@ -70,7 +85,7 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
 }
 
 Tensor argmax(const Tensor& x, int dim, bool keep_dim) {
-  require_floating("argmax", x);
+  require_values("argmax", x, dim);
   const Tensor rows = raw::contiguous(raw::transpose(x, dim, -1));
   const Tensor index = Tensor::empty(rows.shape().with(-1, 1), DType::i32, x.device());
   kernels::argmax(raw::as_rows(rows), raw::reshape(index, {index.numel()}));
@@ -78,15 +93,17 @@ Tensor argmax(const Tensor& x, int dim, bool keep_dim) {
 }
 
 Tensor max(const Tensor& x, int dim, bool keep_dim) {
+  require_values("max", x, dim);
   return drop_unless(keep_dim, gather(x, dim, argmax(x, dim, true)), dim);
 }
 
 Tensor min(const Tensor& x, int dim, bool keep_dim) {
+  require_values("min", x, dim);
   return drop_unless(keep_dim, gather(x, dim, argmax(-detach(x), dim, true)), dim);
 }
 
 Tensor logsumexp(const Tensor& x, int dim, bool keep_dim) {
-  require_floating("logsumexp", x);
+  require_values("logsumexp", x, dim);
   constexpr double limit = std::numeric_limits<float>::max();
   const Tensor wide = cast(x, DType::f32);
   const Tensor largest = clamp(max(detach(wide), dim, true), -limit, limit);

@@ -8,6 +8,7 @@
 #include <sched.h>
 
 #include <quern/build_options.h>
+#include <quern/dist/comm/agreement.h>
 #include <quern/dist/comm/connect.h>
 #include <quern/dist/comm/trail.h>
 #include <quern/dist/comm/transport.h>
@@ -46,6 +47,8 @@ class MpiTransport final : public Transport {
     disconnect();
     MPI_Finalize();
   }
+
+  void agree(const Statement& statement) override { agree_over(channel("agreement"), statement); }
 
   void end_other_ranks(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
 
@@ -92,6 +95,7 @@ class MpiTransport final : public Transport {
 void close_unless_failing(Transport* transport) {
   if (std::uncaught_exceptions() > 0) return;
   try {
+    transport->agree({"leaves the job"});
     synchronize(transport->device);
   } catch (const std::exception& error) {
     fmt::print(stderr, "error on rank {}: {}\n", transport->rank, error.what());

@@ -17,6 +17,8 @@ class Transport {
   Communicator& group(const std::vector<int>& members, std::string_view stream);
   bool has_groups() const { return !groups_.empty(); }
   Channel& channel(std::string_view name);
+  /// These two do nothing where one process plays all the ranks.
+  virtual void agree(const Statement& /*statement*/) {}
   virtual void end_other_ranks(int /*status*/) {}
   /// All ranks call it, before any group is made.
   virtual void use_gpu() {}

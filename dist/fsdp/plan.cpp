@@ -26,7 +26,7 @@ std::vector<int64_t> cut_into_chunks(ModuleBase& model, const ShardOptions& opti
   return partition(costs, chunks);
 }
 
-/// By path. A module that no link names, and none around it, may be called on any stage.
+/// By path, for the modules that a link names and those inside them.
 std::map<std::string, Stages> stages_of_modules(ModuleBase& model, const std::vector<int64_t>& bounds, int pp) {
   std::map<std::string, Stages> stages;
   for (size_t chunk = 0; chunk + 1 < bounds.size(); ++chunk) {
@@ -36,9 +36,6 @@ std::map<std::string, Stages> stages_of_modules(ModuleBase& model, const std::ve
       }
     }
   }
-  Stages all;
-  for (int stage = 0; stage < pp; ++stage) all.insert(stage);
-  for (const ModuleBase* module : model.modules()) stages.try_emplace(module->path(), all);
   return stages;
 }
 
@@ -85,10 +82,17 @@ std::map<std::string, bool> expert_ownership(ModuleBase& model, const Mesh& mesh
 Plan make_plan(ModuleBase& model, const Mesh& mesh, const ShardOptions& options) {
   Plan plan;
   if (options.pp > 1) plan.chunk_bounds = cut_into_chunks(model, options);
-  const auto stages = stages_of_modules(model, plan.chunk_bounds, options.pp);
+  auto stages = stages_of_modules(model, plan.chunk_bounds, options.pp);
+  std::vector<ModuleBase*> units = choose_units(model, options);
+  // A module that no link names may be called on any stage, or on none. So it is left to the root, which all call.
+  if (options.pp > 1)
+    std::erase_if(units, [&](const ModuleBase* unit) { return unit != &model && !stages.contains(unit->path()); });
+  Stages all;
+  for (int stage = 0; stage < options.pp; ++stage) all.insert(stage);
+  for (const ModuleBase* module : model.modules()) stages.try_emplace(module->path(), all);
   const int own_stage = mesh.index({Axis::stage});
   const auto is_here = [&](const ModuleBase* module) { return stages.at(module->path()).contains(own_stage); };
-  std::ranges::copy_if(choose_units(model, options), std::back_inserter(plan.units), is_here);
+  std::ranges::copy_if(units, std::back_inserter(plan.units), is_here);
 
   std::map<std::string, std::vector<const ModuleBase*>> users;
   for (const ModuleBase* module : model.modules()) {

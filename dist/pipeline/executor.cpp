@@ -12,7 +12,13 @@ Executor::Executor(nn::Model& model, const ShardedModel& layout, const Job& job)
       stream_(Stream::current(layout.mesh().world().device())),
       chunks_(std::max<int64_t>(std::ssize(layout.chunk_bounds()) - 1, 1)) {}
 
-Executor::Sums Executor::run() {
+Executor::Result Executor::run(nn::Model& model, const ShardedModel& layout, const Job& job) {
+  Executor executor(model, layout, job);
+  CallOrder::Calls calls = layout.call_order().collect([&] { executor.run_schedule(); });
+  return {executor.total(executor.losses_), executor.total(executor.auxiliary_losses_), std::move(calls)};
+}
+
+void Executor::run_schedule() {
   const ScheduleSpec spec{.stages = pipeline_.size(),
                           .virtual_stages = static_cast<int>(chunks_ / pipeline_.size()),
                           .microbatches = job_.microbatches,
@@ -33,7 +39,6 @@ Executor::Sums Executor::run() {
       run_backward();
     }
   }
-  return {total(losses_), total(auxiliary_losses_)};
 }
 
 void Executor::communicate(const Action& action) {

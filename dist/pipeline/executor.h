@@ -3,6 +3,7 @@
 #include <map>
 
 #include <quern/dist/fsdp.h>
+#include <quern/dist/fsdp/call_order.h>
 #include <quern/dist/pipeline/schedule.h>
 #include <quern/nn/model.h>
 
@@ -18,15 +19,14 @@ class Executor {
     Pass pass;     ///< each forward starts from a copy of this
     Tensor scale;  ///< the gradient of each microbatch's loss; absent to evaluate
   };
-  /// Scalars in f32: this rank's part of the summed loss, and of the auxiliary loss.
-  struct Sums {
+  struct Result {
+    /// Scalars in f32: this rank's part of the summed loss, and of the auxiliary loss.
     Tensor loss;
     Tensor auxiliary;
+    CallOrder::Calls calls;
   };
 
-  static Sums run(nn::Model& model, const ShardedModel& layout, const Job& job) {
-    return Executor(model, layout, job).run();
-  }
+  static Result run(nn::Model& model, const ShardedModel& layout, const Job& job);
 
  private:
   /// A microbatch between its forward and its backward in one chunk.
@@ -38,7 +38,7 @@ class Executor {
 
   Executor(nn::Model& model, const ShardedModel& layout, const Job& job);
 
-  Sums run();
+  void run_schedule();
   void communicate(const Action& action);
   void forward(const Task& task);
   void backward(const Task& task);

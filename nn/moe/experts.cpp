@@ -16,7 +16,11 @@ Experts::Experts(int64_t count, int64_t width, int64_t hidden_width, const Init&
   declare_capturable();
 }
 
-void Experts::restrict_to(int64_t first, int64_t count) { active_ = std::span(experts_).subspan(first, count); }
+void Experts::restrict_to(int64_t first, int64_t count) {
+  require(first >= 0 && count > 0 && first + count <= this->count(), "{} has no experts [{}, {})", label(), first,
+          first + count);
+  active_ = std::span(experts_).subspan(first, count);
+}
 
 Tensor Experts::forward(const Tensor& x, const Tensor& chosen, const Tensor& weights) {
   ExpertWeights matrices;

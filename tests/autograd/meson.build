@@ -6,6 +6,7 @@ autograd_tests = executable(
     'fp8_test.cpp',
     'fused_test.cpp',
     'large_test.cpp',
+    'misuse_test.cpp',
     'op_case.cpp',
     'op_edges_test.cpp',
     'ops_test.cpp',

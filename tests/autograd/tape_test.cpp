@@ -142,30 +142,6 @@ TEST_F(Tapes, NothingIsRecordedOrKeptUnderNoGrad) {
   EXPECT_TRUE(identical(gradient(x), constant));
 }
 
-TEST_F(Tapes, MisuseIsAnErrorThatSaysWhatIsWrong) {
-  const Tensor x = leaf({1, 2});
-  const Tensor spent = x * 2;
-  backward(sum(spent));
-  const auto wrong_shape = [](const Tensor& dy, Slots dx) { dx[0]->add(sum(dy)); };
-  const std::vector<std::pair<const char*, std::function<void()>>> cases{
-      {"must be one value, not f32[2]", [&] { backward(x * 2); }},
-      {"must be one value, not an absent tensor", [] { backward(Tensor()); }},
-      {"depends on no variable", [&] { backward(sum(detach(x))); }},
-      {"already passed through", [&] { backward(sum(spent)); }},
-      {"0 gradients for 1 outputs", [&] { backward({x}, {}); }},
-      {"backward of mine: f32[] is no gradient", [&] { backward(sum(record("mine", {x}, x, wrong_shape))); }},
-      {"cannot start inside", [&] { backward(sum(watch(x, [&] { backward(sum(x)); }))); }},
-      {"was not made by `variable`", [&] { gradient(x * 2); }},
-      {"i32[2] cannot have a gradient", [] { variable(arange(2)); }},
-      {"only inside a module call", [&] { add_auxiliary_loss(sum(x)); }},
-      {"no microbatch 2 of 2", [] { const MicrobatchScope scope(2, 2); }},
-      {"every replay would repeat", [] { const Graph graph(default_device(), [] { randn({2}); }); }},
-  };
-  for (const auto& [message, misuse] : cases) EXPECT_TRUE(fails_with(message, misuse)) << message;
-  backward(sum(x));
-  EXPECT_EQ(gradient(x).values(), (Floats{3, 3}));
-}
-
 TEST_F(Tapes, ACustomFunctionIsToldWhichGradientsExistAndWhichAreWanted) {
   const Tensor x = leaf({1, 2});
   const Tensor factor = Tensor::from({3, 4}, {2});

@@ -126,6 +126,15 @@ TEST(Fsdp, RanksDrawTheirOwnDropoutMasksInAHandWrittenLoop) {
   EXPECT_EQ(std::ranges::count(sums, sums.front()), 1);
 }
 
+TEST(Fsdp, AnAuxiliaryLossWeighsAsOnOneRankInAHandWrittenLoop) {
+  const auto gradients = [](const dist::World& world) {
+    const Training training(world, mixture(R"("attention_dropout": 0)"), {.recompute = true});
+    backward((*training.model)(training.share_of(tokens(1))) / samples);
+    return gradients_of(*training.model);
+  };
+  EXPECT_TRUE(matches(gradients(job()), gradients(dist::alone())));
+}
+
 TEST(Fsdp, ReadingAnUngatheredParameterNamesIt) {
   const Training training(job(), [] { return layers(2); }, {});
   EXPECT_TRUE(fails_with("layers.1.linear.bias is not gathered", [&] { sum(training.model->parameters().back()); }));

@@ -12,6 +12,7 @@ dist_tests = executable(
     'fsdp_test.cpp',
     'layouts_test.cpp',
     'lora_test.cpp',
+    'misuse_test.cpp',
     'models.cpp',
     'pipeline_test.cpp',
     'rig.cpp',

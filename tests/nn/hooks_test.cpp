@@ -268,7 +268,7 @@ TEST_F(Hooks, NvtxRangesAreOpenDuringACallAndOnlyThen) {
 TEST_F(Hooks, NotDeclaredCapturableRunOnEveryReplayWithFreshValues) {
   nn::initialize(root);
   Floats seen;
-  const auto look = [&](Tensors nn::Call::* side) {
+  const auto look = [&](nn::CallTensors nn::Call::* side) {
     return [&seen, side](nn::Call& call) { seen.push_back((call.*side)[0].item()); };
   };
   b.add_hooks({look(&nn::Call::inputs), look(&nn::Call::outputs), look(&nn::Call::outputs), look(&nn::Call::inputs)});

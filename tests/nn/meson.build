@@ -7,6 +7,7 @@ nn_tests = executable(
     'hf_weights_test.cpp',
     'hooks_test.cpp',
     'lora_test.cpp',
+    'misuse_test.cpp',
     'module_test.cpp',
     'moe_test.cpp',
     'optimizer_test.cpp',

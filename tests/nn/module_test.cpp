@@ -221,37 +221,5 @@ TEST_F(Modules, StateStaysF32AndNoOptimizerTouchesIt) {
   EXPECT_EQ(count.full().item(), 50'001);
 }
 
-TEST_F(Modules, MisuseIsAnErrorThatNamesTheModuleOrParameter) {
-  Tiny bare;
-  Tiny ready;
-  nn::initialize(ready);
-  const auto declare_twice = [] {
-    nn::Linear layer(2, 2);
-    layer.add_parameter("bias", {2}, {});
-    nn::initialize(layer);
-  };
-  const auto update_in_mid_pass = [&] {
-    const Tensor loss = ready(ids());
-    nn::Sgd(ready.parameters()).step();
-    backward(loss);
-  };
-  const std::vector<std::pair<const char*, std::function<void()>>> cases{
-      {"tokens.weight has no memory yet", [&] { bare(ids()); }},
-      {"tokens.weight has no memory yet", [&] { const nn::AdamW optimizer(bare.parameters()); }},
-      {"head is not a root", [&] { nn::initialize(bare.head); }},
-      {"a name of its own, not \"head\"", [&] { bare.add<Block>("head"); }},
-      {"parameter w cannot have shape [2, 0]", [&] { bare.add_parameter("w", {2, 0}, {}); }},
-      {"w cannot be tied to an absent", [&] { bare.tie("w", {}); }},
-      {"two parameters are named bias", declare_twice},
-      {"already has memory", [&] { nn::initialize(ready); }},
-      {"freeze it before initializing", [&] { nn::freeze(ready, "*"); }},
-      {"tokens.weight has shape [23, 6], and cannot take i32[2, 4]", [&] { ready.tokens.weight().assign(ids()); }},
-      {"was overwritten after the forward pass", update_in_mid_pass},
-  };
-  for (const auto& [message, misuse] : cases) EXPECT_TRUE(fails_with(message, misuse)) << message;
-  nn::initialize(bare);
-  EXPECT_TRUE(std::isfinite(bare(ids()).item()));
-}
-
 }  // namespace
 }  // namespace quern::testing

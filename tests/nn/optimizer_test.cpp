@@ -4,6 +4,7 @@
 #include <quern/nn/module.h>
 #include <quern/nn/optimizer.h>
 
+#include "misuse.h"
 #include "numerics.h"
 
 namespace quern::testing {
@@ -279,7 +280,7 @@ TEST_F(Optimizers, BadOptionsAreRefusedByName) {
   const auto adamw = [&](const nn::AdamWOptions& options) -> std::function<void()> {
     return [&parameters, options] { const nn::AdamW optimizer(parameters, options); };
   };
-  const std::vector<std::pair<const char*, std::function<void()>>> cases{
+  expect_refused({
       {"lr is -1", adamw({.lr = -1})},
       {"lr is nan", adamw({.lr = NAN})},
       {"lr is 1e+39", adamw({.lr = 1e39})},
@@ -294,8 +295,7 @@ TEST_F(Optimizers, BadOptionsAreRefusedByName) {
       {"first is given twice", [&] { const nn::Sgd optimizer({parameters[0], parameters[0]}); }},
       {"no trainable parameter", [&] { const nn::Sgd optimizer(all_frozen.parameters()); }},
       {"cancel must be one value, not f32[2]", [&] { nn::Sgd(parameters).step(Tensor::zeros({2})); }},
-  };
-  for (const auto& [message, misuse] : cases) EXPECT_TRUE(fails_with(message, misuse)) << message;
+  });
 }
 
 }  // namespace

@@ -1,0 +1,8 @@
+#pragma once
+
+namespace quern::runtime {
+
+/// Whether this thread is in a callback of `Tensor::when_ready`. Its stream waits for that, so it may wait for nothing.
+inline thread_local bool in_callback = false;
+
+}  // namespace quern::runtime

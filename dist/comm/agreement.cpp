@@ -1,0 +1,60 @@
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <optional>
+#include <sstream>
+
+#include <fmt/format.h>
+
+#include <quern/dist/comm/agreement.h>
+
+namespace quern::dist {
+namespace {
+
+using Lines = std::vector<std::string>;
+
+struct Digest {
+  size_t call = 0;
+  size_t details = 0;
+  int64_t group = 0;
+};
+
+std::optional<std::pair<int, int>> find_quarrel(const std::vector<std::string>& shared) {
+  std::vector<Digest> digests(shared.size());
+  std::map<int64_t, int> first_of_group;
+  for (int rank = 0; rank < std::ssize(shared); ++rank) {
+    Digest& own = digests[rank];
+    std::memcpy(&own, shared[rank].data(), sizeof own);
+    if (own.call != digests[0].call) return {{0, rank}};
+    const int peer = first_of_group.try_emplace(own.group, rank).first->second;
+    if (own.details != digests[peer].details) return {{peer, rank}};
+  }
+  return std::nullopt;
+}
+
+Lines lines_of(const std::string& text) {
+  Lines lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  return lines;
+}
+
+}  // namespace
+
+void agree_over(Channel& channel, const Statement& statement) {
+  const std::string details = fmt::format("{}", fmt::join(statement.details, "\n"));
+  const Digest digest{std::hash<std::string>()(statement.call), std::hash<std::string>()(details), statement.group};
+  const auto quarrel = find_quarrel(channel.share({reinterpret_cast<const char*>(&digest), sizeof digest}));
+  if (!quarrel) return;
+
+  const auto [a, b] = *quarrel;
+  const bool speaks = channel.rank() == a || channel.rank() == b;
+  const std::vector<std::string> texts = channel.share(speaks ? statement.call + "\n" + details : "");
+  const Lines of_a = lines_of(texts[a]);
+  const Lines of_b = lines_of(texts[b]);
+  const auto [at_a, at_b] = std::ranges::mismatch(of_a, of_b);
+  fail("the ranks disagree: rank {} {}, where rank {} {}", a, at_a != of_a.end() ? *at_a : "has no more", b,
+       at_b != of_b.end() ? *at_b : "has no more");
+}
+
+}  // namespace quern::dist

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <quern/dist/world.h>
+
+namespace quern::dist {
+
+/// See World::agree. While the ranks agree, only hashes travel.
+void agree_over(Channel& channel, const Statement& statement);
+
+}  // namespace quern::dist

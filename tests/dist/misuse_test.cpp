@@ -1,0 +1,134 @@
+#include "misuse.h"
+#include "models.h"
+
+namespace quern::testing {
+namespace {
+
+/// Four layers, a link each.
+class Links final : public nn::Chain {
+ public:
+  /// `names(i)` says whether link i names its layer.
+  explicit Links(const std::function<bool(int)>& names) {
+    const List<Layer> row = add_list<Layer>("layers", 4);
+    for (int i = 0; i < 4; ++i) {
+      const auto run = [=](const Tensor& x, const nn::Batch& batch) {
+        const Tensor y = row[i](i == 0 ? batch.inputs : x);
+        return i == 3 ? sum(pow(y - batch.targets, 2)) * 0.05 : y;
+      };
+      add_link({run, names(i) ? std::vector<ModuleBase*>{&row[i].get()} : std::vector<ModuleBase*>{}});
+    }
+  }
+
+  Shape link_shape(const nn::Batch& batch) const override { return batch.inputs.shape(); }
+};
+
+nn::Batch rows(int64_t count, double value = 1) {
+  return {Tensor::full({count, toy_width}, value), Tensor::full({count, toy_width}, value)};
+}
+
+std::unique_ptr<nn::Model> two_layers() { return layers(2); }
+
+class MisuseOfRanks : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
+  }
+
+  int rank = job().rank();
+};
+
+TEST_F(MisuseOfRanks, ThatDisagreeOnTheModelNamesTheDifference) {
+  const auto shard = [](const MakeModel& make, const dist::ShardOptions& options = {}) {
+    return [=] { dist::fully_shard(*make(), job(), options); };
+  };
+  const auto partly_frozen = [&] {
+    auto model = layers(2);
+    if (rank == 1) nn::freeze(*model, "gain");
+    return model;
+  };
+  expect_refused({
+      {"rank 0 has no more, where rank 1 has parameter layers.2.linear.weight",
+       shard([&] { return layers(2 + rank); })},
+      {"rank 0 has parameter gain[10], where rank 1 has parameter gain[11]",
+       shard([&] { return layers(2, 10 + rank); })},
+      {"where rank 1 has frozen parameter gain", shard(partly_frozen)},
+      {"rank 0 has seed 0, where rank 1 has seed 1", shard(two_layers, {.seed = static_cast<uint64_t>(rank)})},
+      {"rank 0 has pp 1, where rank 1 has pp 2", shard(two_layers, {.pp = 1 + rank})},
+  });
+}
+
+TEST_F(MisuseOfRanks, ThatMakeDifferentCallsNamesThemAndLeavesTheModelUsable) {
+  const Training training(job(), two_layers, {});
+  dist::Step& step = *training.step;
+  nn::Model& model = *training.model;
+  expect_refused({
+      {"rank 0 trains on 4 samples with microbatches = 1, where rank 1 trains on 5", [&] { step(rows(4 + rank)); }},
+      {"rank 1 trains on 4 samples with microbatches = 2",
+       [&] { dist::Step(model, *training.optimizer, {1 + rank})(rows(4)); }},
+      {"rank 0 evaluates", [&] { rank == 0 ? step.evaluate(rows(4)).loss : step(rows(4)).loss(); }},
+      {"rank 0 calls full() of gain, where rank 1 calls the root",
+       [&] { rank == 0 ? model.parameters()[0].full() : model(rows(4)); }},
+  });
+  EXPECT_EQ(step(rows(4)).read().update.step, 1);
+}
+
+TEST_F(MisuseOfRanks, ThatCallUnitsInAnotherOrderIsNoSilentlyWrongGradient) {
+  const MakeModel model = [&] {
+    auto made = std::make_unique<Scripted>();
+    made->predict = [&, row = made->add_list<Layer>("layers", 2)](const Tensor& x) {
+      return row[1 - rank](row[rank](x));
+    };
+    return made;
+  };
+  const char* message = "rank 0 calls layers.0, where rank 1 calls layers.1";
+  expect_refused({
+      {message, [&] { (*Training(job(), model, {}).step)(rows(4)); }},
+      {message, [&] { (*Training(job(), model, {}).model)(rows(4)); }},
+  });
+}
+
+TEST_F(MisuseOfRanks, InAPipelineSaysWhatIsWrong) {
+  const MakeModel model = [] { return std::make_unique<Links>([](int) { return true; }); };
+  const Training training(job(), model, {.shard = {.pp = 2}});
+  const nn::Batch own_width{Tensor::zeros({4, 1 + rank}), Tensor::zeros({4})};
+  expect_refused({
+      {"can be called only by a dist::Step", [&] { (*training.model)(rows(4)); }},
+      {"rank 0 gives the model f32[4, 1], where rank 1 gives the model f32[4, 2]",
+       [&] { (*training.step)(own_width); }},
+      {"rank 0 gives its stage of the pipeline the targets", [&] { (*training.step)(rows(4, rank)); }},
+      {"is on other ranks: a link of a pipeline must name",
+       [&] { sum(training.model->parameters()[rank == 0 ? 7 : 0]); }},
+  });
+}
+
+TEST_F(MisuseOfRanks, ALinkThatDoesNotNameItsBlockStillTrainsIt) {
+  const MakeModel model = [] { return std::make_unique<Links>([](int link) { return link != 1; }); };
+  EXPECT_TRUE(matches(train(job(), model, points, {.shard = {.pp = 2}, .step = {2}}), reference(model, points)));
+}
+
+TEST(Misuse, OfAStepSaysWhatIsWrong) {
+  const Training training(job(), two_layers, {});
+  const Training other(dist::alone(), two_layers, {});
+  nn::Model& model = *training.model;
+  const auto read_in_a_graph = [] {
+    const Training reading(dist::alone(), two_layers, {.step = {}});
+    const auto read = [](nn::Call& call) { call.outputs[0].values(); };
+    reading.model->blocks()[1]->add_hooks({.post_forward = read, .capturable = true});
+    for (int step = 0; step < 2; ++step) (*reading.step)(rows(4));
+  };
+  expect_refused({
+      {"already has memory", [&] { dist::fully_shard(model, job()); }},
+      {"no module below the root matches \"blocks.*\"", [] { dist::fully_shard(*layers(2), job(), {"blocks.*"}); }},
+      {"the model has no memory yet", [&] { dist::Step(*layers(2), *training.optimizer); }},
+      {"the optimizer has gain of another model", [&] { dist::Step(model, *other.optimizer); }},
+      {"only one of gain and gain is of a sharded model",
+       [&] { nn::Sgd({model.parameters()[0], other.model->parameters()[0]}); }},
+      {"cannot be 0 microbatches", [&] { dist::Step(model, *training.optimizer, {0}); }},
+      {"4 samples cannot make 5 microbatches", [&] { dist::Step(model, *training.optimizer, {5})(rows(4)); }},
+      {"the targets, an absent tensor, must hold the same samples", [&] { (*training.step)({rows(4).inputs}); }},
+      {"captured (in module layers.1). The step ran eagerly, so a module or hook may be wrongly", read_in_a_graph},
+  });
+}
+
+}  // namespace
+}  // namespace quern::testing
