@@ -31,6 +31,7 @@ Tensor run(const char* op, FeedForward layer, const Tensor& x, const Tensor& res
 
 Tensor swiglu(const Tensor& x) {
   require_floating("swiglu", x);
+  require_dimension("swiglu", x, -1);
   require(x.size(-1) % 2 == 0, "swiglu: the last dimension of {} is odd", x);
   const Tensor rows = raw::as_rows(raw::contiguous(x));
   const Tensor y = Tensor::empty(x.shape().with(-1, x.size(-1) / 2), x.dtype(), x.device());

@@ -14,6 +14,7 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
           op, input, weight);
   require(!bias || (bias.shape() == weight.shape() && bias.dtype() == weight.dtype()),
           "{}: the bias {} does not match the weight {}", op, bias, weight);
+  require(spec.eps >= 0, "{}: eps cannot be {}", op, spec.eps);
   require(weight.numel() <= NormSpec::max_width, "{}: {} is wider than {}", op, input, NormSpec::max_width);
 
   const Tensor x = cast(input, weight.dtype());

@@ -108,6 +108,7 @@ std::vector<int64_t> check_projection(const char* op, const Tensor& x, const Ten
     const int64_t width = weight.size(stored_transposed ? 1 : 0);
     if (!biases.empty()) {
       const Tensor& bias = biases[widths.size()];
+      require_floating(op, bias);
       require(bias.shape() == Shape{width}, "{}: the bias {} does not fit the weight {}", op, bias, weight);
     }
     widths.push_back(width);

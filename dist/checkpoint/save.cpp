@@ -116,6 +116,7 @@ Search Checkpointer::resume(bool fresh_moments) {
 }
 
 void Checkpointer::save(std::optional<double> score, Texts notes) {
+  world_.agree({"saves a checkpoint"});
   prepare();
   wait();
   Save save{root_, world_, channel_, options_, {optimizer_.counters(), score, std::move(notes)}};
