@@ -64,7 +64,6 @@ Tensor rms_twin(const Tensor& x, const Tensor& weight) { return x / sqrt(mean(x 
 
 Tensor layer_twin(const Tensor& x, const Tensor& weight) { return rms_twin(x - mean(x, -1, true), weight); }
 
-/// Three query heads, a key head and a value head.
 Input fan_in(int64_t rows, int64_t columns) {
   return {{rows, columns}, {.spread = 1 / std::sqrt(static_cast<float>(columns))}};
 }
@@ -92,6 +91,7 @@ OpCase gelu_mlp_case(const char* name, const Shape& x, int64_t hidden, bool tran
           gradient};
 }
 
+/// Three query heads, a key head and a value head.
 OpCase rope_case(const char* name, int64_t seq, int64_t dim, bool normed, Gradient gradient) {
   const auto table = [=] { return fixed_values({seq, dim}, 50); };
   const auto fused = [=](X t) {

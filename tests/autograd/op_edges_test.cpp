@@ -1,4 +1,4 @@
-// What a table of ordinary inputs does not show: ties, infinities, empty tensors, dropout's masks and refusals.
+// What a table of ordinary inputs does not show: ties, infinities, empty tensors and dropout's masks.
 #include <algorithm>
 #include <cmath>
 #include <limits>
