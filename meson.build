@@ -17,6 +17,8 @@ project(
 cpp = meson.get_compiler('cpp')
 # Designated initializers that leave members at their defaults are the house style for options.
 add_project_arguments('-Wshadow', '-Wno-missing-field-initializers', language: 'cpp')
+# From version 13, GCC takes any reference that is reached through a temporary handle for a dangling one.
+add_project_arguments(cpp.get_supported_arguments('-Wno-dangling-reference'), language: 'cpp')
 
 with_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
 
