@@ -1,7 +1,6 @@
 subdir('checkpoint')
-subdir('pipeline')
 
-dist_sources = checkpoint_sources + pipeline_sources + files(
+dist_sources = checkpoint_sources + files(
   'channel.cpp',
   'comm/agreement.cpp',
   'comm/library_communicator.cpp',
@@ -22,6 +21,9 @@ dist_sources = checkpoint_sources + pipeline_sources + files(
   'launcher.cpp',
   'mesh.cpp',
   'pipeline/executor.cpp',
+  'pipeline/partition.cpp',
+  'pipeline/schedule.cpp',
+  'pipeline/simulator.cpp',
   'step.cpp',
   'watchdog.cpp',
   'world.cpp',

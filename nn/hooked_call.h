@@ -5,6 +5,9 @@
 
 namespace quern::nn {
 
+/// `state` is the hook's own. Returns whether it replaced a tensor or added a loss.
+bool run_hook(const Hooks::Hook& hook, Call& call, std::any& state);
+
 /// Fires the hooks of one module call: around its forward, and as its range on the tape.
 class HookedCall final : public Tape::Range, public std::enable_shared_from_this<HookedCall> {
  public:

@@ -1,11 +1,16 @@
-subdir('hf')
-
 nn_lib = library(
   'quern-nn',
   files(
     'flat_parameters.cpp',
     'fp8.cpp',
     'generate.cpp',
+    'hf/config.cpp',
+    'hf/config_reader.cpp',
+    'hf/export.cpp',
+    'hf/load.cpp',
+    'hf/moe_families.cpp',
+    'hf/rope.cpp',
+    'hook_replay.cpp',
     'hooked_call.cpp',
     'hooks.cpp',
     'layers.cpp',
@@ -25,7 +30,7 @@ nn_lib = library(
     'moe/router.cpp',
     'optimizer.cpp',
     'parameter.cpp',
-  ) + hf_sources,
+  ),
   dependencies: [autograd_dep, json_dep],
   install: true,
   implicit_include_directories: false,

@@ -57,9 +57,4 @@ class ConfigReader {
   std::set<std::string> declared_;
 };
 
-/// Reads either spelling of the RoPE keys, and leaves the older one, which every version of transformers reads.
-RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions, double default_theta);
-/// What latent attention multiplies its scores by, to make up for RoPE's scaling. Call it after `read_rope`.
-double latent_score_gain(ConfigReader& config);
-
 }  // namespace quern::nn::hf

@@ -31,6 +31,11 @@ int64_t read_rotated_dim(ConfigReader& in, const std::string& key, std::optional
 /// Whether Qwen's keys ask for a sliding window.
 bool has_sliding_window(ConfigReader& in);
 
+/// Reads either spelling of the RoPE keys, and leaves the older one, which every version of transformers reads.
+RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions, double default_theta);
+/// What latent attention multiplies its scores by, to make up for RoPE's scaling. Call it after `read_rope`.
+double latent_score_gain(ConfigReader& config);
+
 DecoderConfig read_mixtral(ConfigReader& in);
 DecoderConfig read_qwen3_moe(ConfigReader& in);
 DecoderConfig read_deepseek_v3(ConfigReader& in);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include <quern/nn/hf/config_reader.h>
+#include <quern/nn/hf/families.h>
 
 namespace quern::nn::hf {
 namespace {

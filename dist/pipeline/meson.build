@@ -1,1 +1,0 @@
-pipeline_sources = files('partition.cpp', 'schedule.cpp', 'simulator.cpp')
