@@ -21,6 +21,7 @@ class Slots : public std::span<GradientSlot* const> {
     GradientSlot* slot;
     size_t input;
 
+    explicit operator bool() const { return slot != nullptr; }
     operator GradientSlot*() const { return slot; }  // NOLINT(google-explicit-constructor)
     GradientSlot* operator->() const;
   };

@@ -125,16 +125,16 @@ TEST(Misuse, OfACustomFunctionNamesIt) {
   };
   const auto same = [](const Tensors& in) { return in[0] * 1; };
   expect_refused({
-      {"backward of mine: f32[] is no gradient for f32[2]", with([](auto dy, Slots dx) { dx[0]->add(sum(dy)); })},
-      {"backward of mine: i32[2] is no gradient", with([](auto, Slots dx) { dx[0]->add(arange(2)); })},
-      {"backward of mine: input 1 wants no gradient", with([](auto dy, Slots dx) { dx[1]->add(dy); })},
-      {"backward of mine: there is no dx[2]", with([](auto dy, Slots dx) { dx[2]->add(dy); })},
-      {"backward of mine: input 0 wants a gradient and got none", with([](auto, Slots) {})},
-      {"backward of mine: *: shapes [2] and [3]", with([](auto dy, Slots) { dy* ones({3}); })},
-      {"backward of mine: backward cannot start inside", with([&](auto, Slots) { backward(sum(x)); })},
+      {"backward of mine: f32[] is no gradient for f32[2]", with([](auto& dy, Slots dx) { dx[0]->add(sum(dy)); })},
+      {"backward of mine: i32[2] is no gradient", with([](auto&, Slots dx) { dx[0]->add(arange(2)); })},
+      {"backward of mine: input 1 wants no gradient", with([](auto& dy, Slots dx) { dx[1]->add(dy); })},
+      {"backward of mine: there is no dx[2]", with([](auto& dy, Slots dx) { dx[2]->add(dy); })},
+      {"backward of mine: input 0 wants a gradient and got none", with([](auto&, Slots) {})},
+      {"backward of mine: *: shapes [2] and [3]", with([](auto& dy, Slots) { dy* ones({3}); })},
+      {"backward of mine: backward cannot start inside", with([&](auto&, Slots) { backward(sum(x)); })},
       {"mine: its output f32[2] is on the tape already", [&] { record("mine", {ones({2})}, x * 2, Backward()); }},
       {"check_gradients: the function gives f32[2]",
-       [] { check_gradients([](auto in) { return detach(in[0]); }, {ones({2})}); }},
+       [] { check_gradients([](auto& in) { return detach(in[0]); }, {ones({2})}); }},
       {"max_elements, 0, must be above 0", [&] { check_gradients(same, {x}, {.max_elements = 0}); }},
   });
 }
