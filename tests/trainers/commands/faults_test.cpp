@@ -21,6 +21,10 @@ class Faults : public TrainTest {
     return fmt::format(R"({}sh -c '{}; echo "process of $OMPI_COMM_WORLD_RANK: $$"; exec "$@"' - {} run.yaml {})",
                        all.substr(0, all.size() - launcher().size()), preface, launcher(), words);
   }
+  /// A preface that gives one rank another word.
+  static std::string only_for(int rank, const std::string& word) {
+    return fmt::format(R"([ $OMPI_COMM_WORLD_RANK != {} ] || set -- "$@" {})", rank, word);
+  }
   static int number_after(const std::string& words, const std::string& output) {
     std::smatch found;
     require(std::regex_search(output, found, std::regex(words + R"( (\d+))")), "no \"{}\" in:\n{}", words, output);
@@ -92,10 +96,13 @@ TEST_F(Faults, ASignalDuringEvaluationLeavesThatToTheNextJob) {
 }
 
 TEST_F(Faults, TheTimeLimitOfOneRankSavesAndStopsAll) {
-  const std::string command = fmt::format("{0} run.yaml {2} : -np 1 {1} run.yaml {2} training.time_limit=1ms",
-                                          launcher(2), launcher(), endless);
+  const std::string command = job_of(3, endless, only_for(2, "training.time_limit=1ms"));
   expect_clean_stop(shell(command), "training.time_limit", endless, 3);
   EXPECT_TRUE(says_once(train("training.time_limit=90"), 2, "such as 90s or 3h50m"));
+}
+
+TEST_F(Faults, TheOneRankThatLacksItsDataIsNamed) {
+  EXPECT_TRUE(says_once(shell(job_of(3, "", only_for(2, "data.train=absent.txt"))), 2, "on rank 2: "));
 }
 
 TEST_F(Faults, RanksSaveTogetherByTheClock) {

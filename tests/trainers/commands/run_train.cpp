@@ -45,8 +45,9 @@ Finished TrainTest::shell(const std::string& command) const {
   std::FILE* pipe = popen(line.c_str(), "r");  // NOLINT(bugprone-command-processor)
   require(pipe != nullptr, "cannot run {}", command);
   Finished finished;
-  for (std::array<char, 4096> buffer{}; std::fgets(buffer.data(), buffer.size(), pipe) != nullptr;)
-    finished.output += buffer.data();
+  std::array<char, 4096> buffer{};  // not by lines, since Open MPI 5 prints NULs
+  while (const size_t count = std::fread(buffer.data(), 1, buffer.size(), pipe))
+    finished.output.append(buffer.data(), count);
   finished.status = wait_for(pipe);
   return finished;
 }

@@ -157,12 +157,6 @@ TEST_F(Train, RefusesABadConfigOnceAndBeforeAnyWork) {
   EXPECT_FALSE(exists(folder / "runs"));
 }
 
-TEST_F(Train, NamesTheOneRankThatLacksItsData) {
-  const std::string command =
-      fmt::format("{0} run.yaml : -np 1 {1} run.yaml data.train=absent.txt", launcher(2), launcher());
-  EXPECT_TRUE(says_once(shell(command), 2, "on rank 2: "));
-}
-
 TEST_F(Train, SaysWhichUpdatesItSkipsAndGivesUpAfterTen) {
   const Finished run = train("training.steps=50 optimizer.type=sgd optimizer.lr=1e30 training.max_grad_norm=0", 2);
   EXPECT_TRUE(says_once(run, 1, "not finite in 10 steps in a row"));
