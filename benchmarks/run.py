@@ -3,7 +3,7 @@
 
     benchmarks/run.py llama-1b moe-2.7b --profile training.micro_batch_size=8
 
-A word with "=" is an override for every workload. With --link, the program that models a link runs instead.
+A word with "=" is an override for every workload. With --link or --library, that program of this folder runs instead.
 """
 
 import argparse
@@ -25,10 +25,14 @@ LEAST_STEPS = 4
 LEAST_SECONDS = 2
 
 
-def config_words(workload: Path, overrides: list[str], folder: Path) -> list[str]:
+def config_words(workload: Path, overrides: list[str], documents: int | None, folder: Path) -> list[str]:
     sizes = re.findall(r"vocab_size[:=] *(\d+)", " ".join([workload.read_text(), *overrides]))
     tokens = folder / "tokens.bin"
-    tokens.write_bytes(array("I", random.Random(0).choices(range(int(sizes[-1])), k=1 << 21)))
+    draw = random.Random(0)
+    ids = array("I", draw.choices(range(1, int(sizes[-1])), k=1 << 21))
+    for end in draw.sample(range(len(ids)), len(ids) // documents if documents else 0):
+        ids[end] = 0
+    tokens.write_bytes(ids)
     common = [f"data.train={tokens}", "data.token_dtype=uint32", f"run.dir={folder}/run", "training.steps=1000000"]
     return [
         str(workload),
@@ -36,6 +40,7 @@ def config_words(workload: Path, overrides: list[str], folder: Path) -> list[str
         "optimizer.lr=1e-5",
         "logging.interval=1",
         "checkpoint.interval=1000000",
+        *(["data.document_mask=true", "model.eos_token_id=0"] if documents else []),
         *overrides,
     ]
 
@@ -69,7 +74,10 @@ def print_profile(trace: Path, by_module: bool) -> None:
 
 
 def measure(args: argparse.Namespace, name: str, overrides: list[str], folder: Path) -> None:
-    words = config_words(HERE / "workloads" / f"{name}.yaml", overrides, folder)
+    words = config_words(HERE / "workloads" / f"{name}.yaml", overrides, args.documents, folder)
+    if args.library:
+        subprocess.run([args.build / "benchmarks/library", *words], check=True)
+        return
     if args.link is not None:
         subprocess.run([args.build / "benchmarks/modelled_link", *args.link.split(), *words], check=True)
         return
@@ -92,6 +100,8 @@ def main() -> int:
     parser.add_argument("words", nargs="*", help="names in benchmarks/workloads, by default all, and overrides")
     parser.add_argument("--profile", "-p", action="count", default=0, help="time by kernel; twice for by module too")
     parser.add_argument("--link", metavar="OPTIONS", help="those of benchmarks/modelled_link, as one word")
+    parser.add_argument("--library", action="store_true", help="dist::Step, evaluation and a loop written by hand")
+    parser.add_argument("--documents", type=int, metavar="LENGTH", help="pack documents of this mean length")
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
     args = parser.parse_intermixed_args()
     overrides = [word for word in args.words if "=" in word]

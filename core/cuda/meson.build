@@ -40,7 +40,7 @@ endforeach
 # The frontend's headers compile in half the time this way, and none of their code is hot.
 cuda_attention = static_library(
   'quern-cuda-attention',
-  'attention.cpp',
+  'attention/cudnn.cpp',
   cpp_args: ['-DCUDNN_FRONTEND_SKIP_JSON_LIB', '-isystem' + header_folders['cudnn_frontend']],
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
@@ -49,7 +49,7 @@ cuda_attention = static_library(
 
 cuda_cutlass = static_library(
   'quern-cuda-cutlass',
-  files('products/hopper_groups.cu', 'products/hopper_units.cu'),
+  files('attention/hopper.cu', 'products/hopper_groups.cu', 'products/hopper_units.cu'),
   cuda_args: hopper_args + cutlass_include,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
@@ -68,8 +68,9 @@ cuda_ampere = static_library(
 cuda_backend = static_library(
   'quern-cuda',
   files(
+    'attention/documents.cu',
+    'attention/short_documents.cu',
     'backend.cpp',
-    'documents.cu',
     'elementwise.cu',
     'gemm.cpp',
     'index.cu',
@@ -86,9 +87,9 @@ cuda_backend = static_library(
     'rope.cu',
     'routed_rows.cu',
     'routing.cu',
-    'short_documents.cu',
     'softmax.cu',
     'stall.cu',
+    'tensor_map.cpp',
     'unary.cu',
   ),
   cuda_args: nvcc_args,

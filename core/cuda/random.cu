@@ -1,5 +1,5 @@
 // No dropout mask is stored: backward draws it again. The residual is added in the same pass.
-#include <quern/core/cuda/attention_seed.h>
+#include <quern/core/cuda/attention/seed.h>
 #include <quern/core/cuda/pack.cuh>
 #include <quern/core/kernels/random.h>
 

@@ -268,6 +268,12 @@ std::vector<KernelCase> kernel_cases() {
       {"cross_entropy_128256", with(cross_entropy, 3, 128256, 0)},
       {"attention_64_grouped", with(attention, 131, 4, 2, 64, true), true},
       {"attention_128_grouped", with(attention, 257, 2, 1, 128, true), true},
+      // Hopper's own backward takes those with a key head for each head, or with enough blocks to fill the GPU.
+      {"attention_64_one_tile", with(attention, 9, 1, 1, 64, true), true},
+      {"attention_64_five_tiles", with(attention, 613, 3, 3, 64, true), true},
+      {"attention_128_four_tiles", with(attention, 421, 2, 2, 128, true), true},
+      {"attention_64_grouped_wide", with(attention, 259, 69, 23, 64, true), true},
+      {"attention_128_grouped_wide", with(attention, 130, 90, 45, 128, true), true},
       {"attention_32_unmasked", with(attention, 37, 3, 3, 32, false), true},
       {"sum_odd", with(sum, Shape{3, 5, 7})},
       {"sum_columns", with(sum, Shape{1, 4099, 384})},

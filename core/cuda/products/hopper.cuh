@@ -1,33 +1,24 @@
 // A persistent matrix product from CUTLASS's building blocks, for the cases that libraries lack: groups whose sizes
-// only the device knows, and an ending of our own. One warp loads, and two warpgroups multiply 64 rows each. Power
-// limits the GPU, so the tile is as large as can be: smaller ones could overlap their endings, but cost more.
+// only the device knows, and an ending of our own. One warp loads, two warpgroups multiply 64 rows each, and an ending
+// may have another to itself. Power limits the GPU, so the tile is as large as can be.
 #pragma once
-
-#include <cute/tensor.hpp>
-//
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90.hpp>
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
 
 #include <quern/core/cuda/products/hopper_plan.h>
 #include <quern/core/cuda/products/patch.cuh>
+#include <quern/core/cuda/warpgroups.cuh>
 
 namespace quern::cuda::hopper {
 
-constexpr int stages = 4;
-constexpr int warpgroup = 128;
 constexpr int multipliers = 2 * warpgroup;
-constexpr int cluster_size = 2;
-constexpr int slab_bytes = slab * depth_bytes;
+constexpr int cluster_size = 2;  ///< whose blocks each load half of b for both
 
-/// Half of a tile in bf16, with the runs of a row swizzled.
-using Staging = std::array<std::array<uint4, 2 * Patch::across>, tile_rows>;
-
+template <class Ending>
 struct Shared {
+  static constexpr int stages = Ending::stages;
+
   std::byte a[stages][tile_rows / slab][slab_bytes];
   std::byte b[stages][tile_columns / slab][slab_bytes];
-  Staging staging;
+  Ending::Shared ending;
   cutlass::arch::ClusterTransactionBarrier full[stages];
   cutlass::arch::ClusterBarrier empty[stages];
 };
@@ -41,7 +32,7 @@ struct Factor {
   static constexpr int depth = depth_bytes / sizeof(T);
   static constexpr auto major = along_k ? cute::GMMA::Major::K : cute::GMMA::Major::MN;
 
-  template <int lines>
+  template <int lines, int stages>
   QUERN_DEVICE static auto stages_at(void* memory) {
     const cute::Shape<cute::Int<lines>, cute::Int<depth>, cute::Int<stages>> shape;
     const auto start = cute::make_smem_ptr(static_cast<T*>(memory));
@@ -111,17 +102,6 @@ class Tiles {
   int across_;
 };
 
-/// A place in the ring of stages.
-struct Cursor {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  QUERN_DEVICE void advance() {
-    stage = (stage + 1) % stages;
-    if (stage == 0) phase ^= 1U;
-  }
-};
-
 /// The whole warp looks. Rows past the last group count as its.
 QUERN_DEVICE int group_of(const Plan& plan, int row) {
   int earlier = 0;
@@ -131,8 +111,8 @@ QUERN_DEVICE int group_of(const Plan& plan, int row) {
 }
 
 template <class A, class B, class Ending, class AllTiles>
-QUERN_DEVICE void load_tiles(const Plan& plan, const AllTiles& tiles, Shared& shared) {
-  Cursor at;
+QUERN_DEVICE void load_tiles(const Plan& plan, const AllTiles& tiles, Shared<Ending>& shared) {
+  Cursor<Ending::stages> at;
   for (int index = blockIdx.x / cluster_size; index < tiles.count(); index += gridDim.x / cluster_size) {
     const Tile own = tiles[index];
     const int group = Ending::by_group ? 0 : group_of(plan, own.row);
@@ -158,27 +138,27 @@ QUERN_DEVICE void load_tiles(const Plan& plan, const AllTiles& tiles, Shared& sh
   }
 }
 
-/// A multiplier's sums come in pairs along a row. These are where pair `i / 2` lies in the tile.
-QUERN_DEVICE int row_of_sum(int i) {
-  return static_cast<int>((threadIdx.x - warpgroup) / warp_size * 16 + threadIdx.x % warp_size / 4) + i / 2 % 2 * 8;
-}
-QUERN_DEVICE int column_of_sum(int i) { return static_cast<int>(threadIdx.x % 4 * 2) + i / 4 * 8; }
-
 template <class A, class B, class Ending, class AllTiles>
 QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int rows, const Ending& ending,
-                                 Shared& shared) {
+                                 Shared<Ending>& shared) {
   using cute::_;
   using TileShape = cute::Shape<cute::Int<tile_rows>, cute::Int<tile_columns>, cute::Int<A::depth>>;
+  // An instruction must fit the registers that a thread starts with, and with sweepers those are too few for the
+  // widest.
+  using Instruction =
+      cute::Shape<cute::Int<tile_rows>, cute::Int<tile_columns / (Ending::sweepers > 0 ? 2 : 1)>, cute::Int<A::depth>>;
   const auto mma = cute::make_tiled_mma(
-      cute::GMMA::ss_op_selector<typename A::Element, typename B::Element, float, TileShape, A::major, B::major>(),
+      cute::GMMA::ss_op_selector<typename A::Element, typename B::Element, float, Instruction, A::major, B::major>(),
       cute::Layout<cute::Shape<cute::_2, cute::_1, cute::_1>>{});
   const auto slice = mma.get_slice(__shfl_sync(whole_warp, (threadIdx.x / warpgroup - 1) * warpgroup, 0));
-  const auto a = slice.make_fragment_A(slice.partition_A(A::template stages_at<tile_rows>(shared.a)));
-  const auto b = slice.make_fragment_B(slice.partition_B(B::template stages_at<tile_columns>(shared.b)));
+  const auto a = slice.make_fragment_A(slice.partition_A(A::template stages_at<tile_rows, Ending::stages>(shared.a)));
+  const auto b =
+      slice.make_fragment_B(slice.partition_B(B::template stages_at<tile_columns, Ending::stages>(shared.b)));
   const unsigned lane = threadIdx.x % warp_size;
   const float scale = plan.a_scale ? plan.a_scale->inverse * plan.b_scale->inverse : 1;
 
-  Cursor at;
+  Cursor<Ending::stages> at;
+  Cursor<1> turn;
   for (int index = blockIdx.x / cluster_size; index < tiles.count(); index += gridDim.x / cluster_size) {
     const Tile own = tiles[index];
     int k = own.k_begin;
@@ -197,7 +177,6 @@ QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int ro
         for (int step = 0; step < cute::size<2>(a); ++step)
           cute::gemm(mma, a(_, _, step, at.stage), b(_, _, step, at.stage), sums);
         cute::warpgroup_commit_batch();
-        ending.prefetch_for(own, rows, (end - k - 1) / A::depth);
         cute::warpgroup_wait<1>();
         if (reading >= 0) shared.empty[reading].arrive(lane, lane < cluster_size);
         reading = at.stage;
@@ -205,30 +184,42 @@ QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int ro
       cute::warpgroup_wait<0>();
       cute::warpgroup_fence_operand(sums);
       if (reading >= 0) shared.empty[reading].arrive(lane, lane < cluster_size);
-      if (own.row < rows) ending(sums, scale, own, rows, first, shared.staging);
+      if (own.row >= rows) continue;
+      if constexpr (Ending::sweepers > 0) {
+        shared.ending.put(sums, scale, turn);
+      } else {
+        ending(sums, scale, own, rows, first);
+      }
     } while (k < own.k_end);
   }
 }
 
+template <class Ending>
+constexpr int threads_for = warpgroup + multipliers + Ending::sweepers;
+
 template <class A, class B, class Ending>
-__global__ void __cluster_dims__(cluster_size, 1, 1) __launch_bounds__(3 * warpgroup, 1)
+__global__ void __cluster_dims__(cluster_size, 1, 1) __launch_bounds__(threads_for<Ending>, 1)
     product_kernel(const __grid_constant__ Plan plan, const __grid_constant__ Ending ending) {
   extern __shared__ __align__(1024) std::byte memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x < stages) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(cluster_size * multipliers / warp_size);
+  auto& shared = *reinterpret_cast<Shared<Ending>*>(memory);
+  if (threadIdx.x == 0) {
+    for (auto& barrier : shared.full) barrier.init(1);
+    for (auto& barrier : shared.empty) barrier.init(cluster_size * multipliers / warp_size);
+    if constexpr (Ending::sweepers > 0) shared.ending.init();
     cutlass::arch::fence_barrier_init();
   }
   const int rows = plan.starts && !Ending::by_group ? plan.starts[plan.groups] : plan.m;
   const Tiles<Ending::parts, Ending::by_group> tiles(plan, rows);
   cute::cluster_sync();
   if (threadIdx.x < warpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (threadIdx.x < warp_size) load_tiles<A, B, Ending>(plan, tiles, shared);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_dealloc<32>();
+    if (threadIdx.x < warp_size) load_tiles<A, B>(plan, tiles, shared);
+  } else if (threadIdx.x < warpgroup + multipliers) {
+    cutlass::arch::warpgroup_reg_alloc<(Ending::sweepers > 0 ? 160 : 232)>();
     multiply_tiles<A, B>(plan, tiles, rows, ending, shared);
+  } else if constexpr (Ending::sweepers > 0) {
+    cutlass::arch::warpgroup_reg_alloc<160>();
+    ending.sweep_tiles(tiles, rows, shared.ending);
   }
   cute::cluster_sync();  // the other block may still be signalling this one's barriers
 }
@@ -242,8 +233,8 @@ bool multiply(const Factors<In>& factors, int64_t m, int64_t n, const Ending& en
   const int clusters =
       std::min(Tiles<Ending::parts, Ending::by_group>(plan, plan.m).count(), multiprocessors_for(work) / cluster_size);
   const auto kernel = product_kernel<A, B, Ending>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
-  kernel<<<clusters * cluster_size, 3 * warpgroup, sizeof(Shared), stream()>>>(plan, ending);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<Ending>)));
+  kernel<<<clusters * cluster_size, threads_for<Ending>, sizeof(Shared<Ending>), stream()>>>(plan, ending);
   return true;
 }
 

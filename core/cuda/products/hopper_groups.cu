@@ -22,6 +22,9 @@ struct Store {
 /// Sets a group's f32 matrix, or adds to it without reading it. Only one thread adds to each element.
 template <bool fp8>
 struct AddToGroup {
+  struct Shared {};
+  static constexpr int stages = 4;
+  static constexpr int sweepers = 0;
   static constexpr int parts = 1;
   static constexpr bool by_group = true;
   /// The tensor cores keep about 14 bits of an FP8 sum, so a long one leaves them in pieces.
@@ -31,11 +34,8 @@ struct AddToGroup {
   int width;
   bool accumulate;
 
-  QUERN_DEVICE void prefetch_for(const Tile& /*own*/, int /*rows*/, int /*steps_left*/) const {}
-
   template <class Sums>
-  QUERN_DEVICE void operator()(const Sums& sums, float scale, const Tile& own, int rows, bool first,
-                               Staging& /*staging*/) const {
+  QUERN_DEVICE void operator()(const Sums& sums, float scale, const Tile& own, int rows, bool first) const {
     const int top = own.row + row_of_sum(0);
     const int left = own.column + column_of_sum(0);
     float* corner = y + own.group * spacing + int64_t{top} * width + left;

@@ -1,51 +1,12 @@
-#include <array>
-
-#include <quern/core/cuda/context.h>
 #include <quern/core/cuda/products/hopper_plan.h>
 
 namespace quern::cuda::hopper {
-namespace {
-
-/// A stack whose last dimension is the contiguous one.
-In as_stored(const In& x) { return x.strides[-1] == 1 ? x.stacked() : x.stacked().transposed(); }
-
-bool suits(const In& x, DType dtype, bool along_k) {
-  const In stored = as_stored(x);
-  const auto bits = reinterpret_cast<uintptr_t>(x.bytes) | (stored.strides[0] | stored.strides[1]) * size_of(dtype);
-  return x.dtype == dtype && (x.strides[-1] == 1) == along_k && stored.strides[2] == 1 && stored.strides[1] > 0 &&
-         bits % 16 == 0;
-}
-
-CUtensorMap describe(const In& x) {
-  // Found through the runtime, because a binary that links the driver does not start without one.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  const In stored = as_stored(x);
-  const auto bytes = static_cast<cuuint32_t>(size_of(x.dtype));
-  const auto as_size = [](int64_t count) { return static_cast<cuuint64_t>(count); };
-  const std::array sizes{as_size(stored.shape[2]), as_size(stored.shape[1]), as_size(stored.shape[0])};
-  const std::array strides{
-      as_size(stored.strides[1] * bytes),
-      as_size(stored.shape[0] > 1 ? stored.strides[0] : stored.strides[1] * stored.shape[1]) * bytes};
-  const std::array<cuuint32_t, 3> box{depth_bytes / bytes, slab, 1};
-  const std::array<cuuint32_t, 3> steps{1, 1, 1};
-  CUtensorMap map{};
-  const CUresult result = encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3,
-                                 const_cast<std::byte*>(x.bytes), sizes.data(), strides.data(), box.data(),
-                                 steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(result == CUDA_SUCCESS, "CUDA cannot describe {} {} to the tensor memory accelerator: error {}", x.dtype,
-          x.shape, static_cast<int>(result));
-  return map;
-}
-
-}  // namespace
 
 bool suits(const Factors<In>& factors, DType a, DType b, bool a_along_k, bool b_along_k) {
-  return properties().major == 9 && suits(factors.a, a, a_along_k) && suits(factors.b, b, b_along_k);
+  const auto is = [](const In& x, DType dtype, bool along_k) {
+    return x.dtype == dtype && (x.strides[-1] == 1) == along_k && can_describe(x);
+  };
+  return is(factors.a, a, a_along_k) && is(factors.b, b, b_along_k);
 }
 
 Plan make_plan(const Factors<In>& factors, int64_t m, int64_t n) {

@@ -1,17 +1,13 @@
 // What a Hopper product's blocks are told, and how they share out its tiles.
 #pragma once
 
-#include <cuda.h>
-
+#include <quern/core/cuda/tensor_map.h>
 #include <quern/core/kernels/products.h>
 
 namespace quern::cuda::hopper {
 
 constexpr int tile_rows = 128;
 constexpr int tile_columns = 256;
-/// Factors are loaded in slabs of this many lines. A cluster's two blocks each load half of b's for both.
-constexpr int slab = 64;
-constexpr int depth_bytes = 128;
 
 struct Plan {
   CUtensorMap a;

@@ -1,5 +1,5 @@
-// The ending of a Hopper product whose result goes to a sweep (see units.cuh). The tile is rounded to bf16, and passes
-// through shared memory one half at a time, to change from the tensor cores' layout to patches.
+// The ending of a Hopper product whose result goes to a sweep (see units.cuh). The multipliers leave their tile in
+// shared memory as bf16 and go on to the next, while a warpgroup of its own takes it from there in patches.
 #pragma once
 
 #include <limits>
@@ -8,66 +8,64 @@
 
 namespace quern::cuda::hopper {
 
+/// A tile on its way from the multipliers to the sweepers.
+struct Handover {
+  std::array<std::array<uint4, tile_columns / Patch::size>, tile_rows> tile;
+  cutlass::arch::ClusterBarrier handed, taken;
+
+  QUERN_DEVICE void init() {
+    handed.init(multipliers);
+    taken.init(Patch::threads);
+  }
+
+  template <class Sums>
+  QUERN_DEVICE void put(const Sums& sums, float scale, Cursor<1>& turn) {
+    taken.wait(turn.phase ^ 1U);
+#pragma unroll
+    for (int first = 0; first < cute::size(sums); first += 8)
+      store_sums(make_pack<BFloat16>([&](int i) { return sums(first + i) * scale; }), tile.data(), first / 8);
+    handed.arrive();
+    turn.advance();
+  }
+
+  /// Row `r` of this thread's patch in a strip.
+  QUERN_DEVICE WholeRuns::Run run(int strip, int r) const {
+    const uint4 bits = tile[Patch::row_in_strip() + r][strip * Patch::across + (threadIdx.x % Patch::across ^ r)];
+    return {{bits.x, bits.y, bits.z, bits.w}};
+  }
+};
+
 template <class Sweep>
 struct Swept {
+  using Shared = Handover;
+  static constexpr int stages = 3;
+  static constexpr int sweepers = Patch::threads;
   static constexpr int parts = Sweep::parts;
   static constexpr bool by_group = false;
   static constexpr int max_terms = std::numeric_limits<int>::max();
   Sweep sweep;
 
-  /// During the product's last steps, so that memory is busy while the tensor cores are.
-  QUERN_DEVICE void prefetch_for(const Tile& own, int rows, int steps_left) const {
-    constexpr int steps = 8;
-    if (steps_left >= steps || steps_left % (steps / 2) != 1) return;
-    const int row = own.row + static_cast<int>(threadIdx.x % warpgroup);
-    const int column = own.column + ((steps_left < steps / 2 ? 2 : 0) + side()) * slab;
-    if (row < rows && column < sweep.width) sweep.prefetch_row(row, column);
-  }
-
-  template <class Sums>
-  QUERN_DEVICE void operator()(const Sums& sums, float scale, const Tile& own, int rows, bool /*first*/,
-                               Staging& staging) const {
-    // With one part, each warpgroup takes a strip of either half. With two, it takes the whole of one half.
-    Runs runs;
-    put_half<0>(sums, scale, staging);
-    take(staging, runs);
-    put_half<1>(sums, scale, staging);
-    if (parts == 2 && side() == 1) take(staging, runs);
+  QUERN_DEVICE void sweep_tiles(const Tiles<parts, by_group>& tiles, int rows, Handover& handover) const {
+    constexpr int strips = tile_columns / parts / slab;
+    const int step = static_cast<int>(gridDim.x / cluster_size);
+    Cursor<1> turn;
+    for (int index = blockIdx.x / cluster_size; index < tiles.count(); index += step) {
+      const Tile own = tiles[index];
+      if (own.row >= rows) continue;
+      const auto prefetch_strip = [&](const Tile& tile, int strip) {
+        const int row = tile.row + static_cast<int>(threadIdx.x % sweepers);
+        if (row < rows && tile.column + strip * slab < sweep.width) sweep.prefetch_row(row, tile.column + strip * slab);
+      };
+      prefetch_strip(own, 0);
+      handover.handed.wait(turn.phase);
 #pragma unroll 1
-    for (int half = 0; half < 2 / parts; ++half) {
-      if (half == 1) take(staging, runs);
-      const Patch patch(own.row, own.column + (2 * half + side()) * slab, rows, sweep.width);
-      sweep(patch, [&](int r, int part) { return runs[r][part]; });
-    }
-  }
-
- private:
-  using Runs = std::array<std::array<WholeRuns::Run, parts>, Patch::size>;
-
-  QUERN_DEVICE static int side() { return static_cast<int>(threadIdx.x / warpgroup) - 1; }
-
-  template <int half, class Sums>
-  QUERN_DEVICE static void put_half(const Sums& sums, float scale, Staging& staging) {
-    constexpr int count = tile_rows * tile_columns / multipliers / 2;
-    const unsigned lane = threadIdx.x % warp_size;
-    auto& row = staging[(threadIdx.x - warpgroup) / warp_size * 16 + lane % 16];
-    cutlass::arch::NamedBarrier::sync(multipliers, 0);
-#pragma unroll
-    for (int first = 0; first < count; first += 8) {
-      const auto words = make_pack<BFloat16>([&](int i) { return sums(half * count + first + i) * scale; }).words;
-      auto& to = reinterpret_cast<cute::uint128_t&>(row[(first / 4 + lane / 16) ^ lane % 8]);
-      cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], to);
-    }
-    cutlass::arch::NamedBarrier::sync(multipliers, 0);
-  }
-
-  QUERN_DEVICE static void take(const Staging& staging, Runs& runs) {
-#pragma unroll
-    for (int i = 0; i < Patch::size * parts; ++i) {
-      const int r = i / parts;
-      const int strip = parts == 2 ? i % parts : side();
-      const uint4 bits = staging[Patch::row_in_strip() + r][strip * Patch::across + (threadIdx.x % Patch::across ^ r)];
-      runs[r][i % parts] = {{bits.x, bits.y, bits.z, bits.w}};
+      for (int strip = 0; strip < strips; ++strip) {
+        if (strip + 1 < strips) prefetch_strip(own, strip + 1);
+        const Patch patch(own.row, own.column + strip * slab, rows, sweep.width);
+        sweep(patch, [&](int r, int part) { return handover.run(strip * parts + part, r); });
+      }
+      handover.taken.arrive();
+      turn.advance();
     }
   }
 };

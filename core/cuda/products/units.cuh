@@ -99,13 +99,11 @@ struct ActivateBackward : BackwardArguments {
   template <class Product>
   QUERN_DEVICE void operator()(const Patch& patch, Product product) const {
     std::array<std::array<typename R::Run, U::parts>, Patch::size> x;
-    std::array<typename R::Run, Patch::size> dy;
 #pragma unroll
     for (int r = 0; r < Patch::size; ++r) {
 #pragma unroll
       for (int part = 0; part < U::parts; ++part)
         x[r][part] = R::read(hidden_at(patch.row + r, part, patch.column), patch.count(r));
-      dy[r] = product(r, 0);
     }
     const Values factors = row_weights(weights, patch);
     PatchWriter<R, Code> value_writer(y, patch);
@@ -114,6 +112,7 @@ struct ActivateBackward : BackwardArguments {
     Values row_sums{};
 #pragma unroll
     for (int r = 0; r < Patch::size; ++r) {
+      const typename R::Run dy = product(r, 0);
       Values values;
       std::array<Values, U::parts> gradients;
 #pragma unroll
@@ -122,11 +121,11 @@ struct ActivateBackward : BackwardArguments {
         const typename U::Parts slopes = U::slopes(element_of<U>(x[r], i));
         values[i] = factors[r] * value;
 #pragma unroll
-        for (int part = 0; part < U::parts; ++part) gradients[part][i] = factors[r] * dy[r][i] * slopes[part];
+        for (int part = 0; part < U::parts; ++part) gradients[part][i] = factors[r] * dy[i] * slopes[part];
         if constexpr (U::parts == 1) {
           column_sums[i] += gradients[0][i];
         } else {
-          row_sums[r] += dy[r][i] * value;
+          row_sums[r] += dy[i] * value;
         }
       }
       value_writer.put(r, values);

@@ -1,7 +1,7 @@
 // Small scans over a batch's tokens. Each thread takes a run of neighbours, and one scan of the block joins the runs.
 #include <cub/block/block_scan.cuh>
 
-#include <quern/core/cuda/documents.cuh>
+#include <quern/core/cuda/attention/documents.cuh>
 
 namespace quern::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // Attention within short documents, for a batch that has more of them than cuDNN has segments. No token here sees many
 // keys, so plain loops do: a warp takes some heads of one token, and each lane holds a pack of one head.
-#include <quern/core/cuda/documents.cuh>
+#include <quern/core/cuda/attention/documents.cuh>
 #include <quern/core/cuda/reduce.cuh>
 
 namespace quern::cuda {

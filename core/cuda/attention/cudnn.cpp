@@ -8,9 +8,9 @@
 
 #include <cudnn_frontend.h>
 
-#include <quern/core/cuda/attention_seed.h>
+#include <quern/core/cuda/attention/hopper.h>
+#include <quern/core/cuda/attention/seed.h>
 #include <quern/core/cuda/context.h>
-#include <quern/core/cuda/documents.h>
 
 namespace quern::cuda {
 namespace {
@@ -282,6 +282,7 @@ void attention_backward(AttentionSpec spec, In step, In starts, In q, In k, In v
                         Out dv) {
   const AttentionInputs inputs{spec, step, starts, q, k, v};
   note_duration(q, 9);
+  if (hopper::attention_backward(inputs, y, stats, dy, dq, dk, dv)) return;
   const auto segments = run(inputs, {q, k, v, y, stats, dy, as_input(dq), as_input(dk), as_input(dv)});
   if (segments) redo_short_documents(*segments, inputs, y, dy, dq, dk, dv);
 }

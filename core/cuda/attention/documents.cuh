@@ -1,6 +1,6 @@
 #pragma once
 
-#include <quern/core/cuda/documents.h>
+#include <quern/core/cuda/attention/documents.h>
 #include <quern/core/cuda/pack.cuh>
 
 namespace quern::cuda {

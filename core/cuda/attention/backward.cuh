@@ -1,0 +1,306 @@
+// The backward of causal attention. A block keeps 128 keys, and meets every later tile of queries of every head that
+// shares them, so their gradients stay in registers. Two warpgroups each do that for 64 keys. They hand the scores'
+// gradient to a third, which adds the queries' gradient to f32 sums. No warpgroup waits for another in step, so the
+// tensor cores have work while one takes its exponentials.
+#pragma once
+
+#include <limits>
+#include <numbers>
+
+#include <quern/core/cuda/attention/slabs.cuh>
+
+namespace quern::cuda::hopper {
+
+constexpr int tile_keys = 128;
+/// As many as leave the same registers for either size of head.
+template <int dim>
+constexpr int tile_queries = 8192 / dim;
+
+/// What a tile needs of each query besides its rows.
+template <int dim>
+struct QueryStats {
+  float log_sums[tile_queries<dim>];  ///< to base 2, and infinite past the sequence's end
+  float products[tile_queries<dim>];  ///< of y and its gradient
+};
+
+/// 64 by 64 of the queries' gradient, as the warps and lanes hold it.
+using QuerySums = std::array<std::array<std::array<float4, warp_size>, 8>, warpgroup / warp_size>;
+
+/// [batch, seq, heads * dim].
+struct Heads {
+  BFloat16* data;
+  int64_t sample_stride;
+  int64_t token_stride;
+
+  QUERN_DEVICE BFloat16* at(int sample, int token, int column) const {
+    return data + sample * sample_stride + token * token_stride + column;
+  }
+};
+
+template <int dim>
+struct Backward {
+  CUtensorMap q, k, v, dy;
+  QueryStats<dim>* stats;  ///< [batch, heads, query tiles]
+  QuerySums* sums;         ///< [batch, heads, query tiles, 2], whose halves are rows if dim is 64, and else columns
+  Heads dk, dv;
+  int seq, key_heads, group, key_tiles, query_tiles;
+  float scale;
+  int variant;
+};
+
+/// A block's way through the tiles. It takes an early tile of keys and then as late a one, so all blocks work equally
+/// long. It goes down the queries and then up, so those that start together meet the same ones in the cache.
+template <int dim>
+class Walk {
+ public:
+  QUERN_DEVICE explicit Walk(const Backward<dim>& problem)
+      : problem_(problem), key_tile_(static_cast<int>(blockIdx.x)), query_tile_(problem.query_tiles - 1) {}
+
+  QUERN_DEVICE bool done() const { return key_tile_ < 0; }
+  QUERN_DEVICE int key() const { return key_tile_ * tile_keys; }
+  QUERN_DEVICE int query() const { return query_tile_ * tile_queries<dim>; }
+  QUERN_DEVICE int key_head() const { return static_cast<int>(blockIdx.y); }
+  QUERN_DEVICE int head() const { return key_head() * problem_.group + member_; }
+  QUERN_DEVICE int sample() const { return static_cast<int>(blockIdx.z); }
+  QUERN_DEVICE int64_t tile() const {
+    return (sample() * problem_.key_heads * problem_.group + head()) * int64_t{problem_.query_tiles} + query_tile_;
+  }
+
+  /// Returns whether the keys stay.
+  QUERN_DEVICE bool advance() {
+    if (++member_ < problem_.group) return true;
+    member_ = 0;
+    const bool early = key_tile_ == static_cast<int>(blockIdx.x);
+    query_tile_ += early ? -1 : 1;
+    if (query() >= key() && query_tile_ < problem_.query_tiles) return true;
+    const int late = problem_.key_tiles - 1 - key_tile_;
+    key_tile_ = late > key_tile_ ? late : -1;
+    query_tile_ = key() / tile_queries<dim>;
+    return false;
+  }
+
+ private:
+  const Backward<dim>& problem_;
+  int key_tile_;
+  int query_tile_;
+  int member_ = 0;
+};
+
+template <int dim>
+struct BackwardShared {
+  static constexpr int stages = 3;
+  static constexpr int handovers = 2;
+
+  Slabs<tile_keys, dim> k, v;
+  Slabs<tile_queries<dim>, dim> q[stages], dy[stages];
+  Slabs<tile_keys, tile_queries<dim>> dscores[handovers];
+  QuerySums staging[dim / slab];
+  QueryStats<dim> stats[stages];
+  cutlass::arch::ClusterTransactionBarrier keys_loaded, queries_loaded[stages];
+  cutlass::arch::ClusterBarrier handed[handovers], taken[handovers];
+};
+
+/// Lanes swap pairs, so that each store fills whole sectors.
+template <int dim>
+QUERN_DEVICE void store_key_gradient(const Sums<dim>& sums, float scale, BFloat16* row, int64_t stride, int rows) {
+  const bool odd = threadIdx.x % 2 == 1;
+  row += (odd ? 8 : 0) + threadIdx.x % 4 / 2 * 4;
+#pragma unroll
+  for (int first = 0; first < dim / 2; first += 8) {
+    const auto words = make_pack<BFloat16>([&](int i) { return sums[first + i] * scale; }).words;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t other = __shfl_xor_sync(whole_warp, odd ? words[half] : words[half + 2], 1);
+      const uint2 run = odd ? uint2{other, words[half + 2]} : uint2{words[half], other};
+      if (8 * half < rows) *reinterpret_cast<uint2*>(row + 8 * half * stride + 2 * first) = run;
+    }
+  }
+}
+
+/// All of it is transposed, with keys for rows, so that the probabilities are a left factor where they lie.
+template <int dim>
+QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShared<dim>& shared) {
+  using Shared = BackwardShared<dim>;
+  constexpr int queries = tile_queries<dim>;
+  using Keys = SharedFactor<Major::K, tile_keys>;
+  const int top = __shfl_sync(whole_warp, (threadIdx.x / warpgroup - 1) * slab, 0);
+  const float scale = problem.scale * std::numbers::log2e_v<float>;
+  Cursor<Shared::stages> at;
+  Cursor<Shared::handovers> to;
+  uint32_t keys_phase = 0;
+  for (Walk walk(problem); !walk.done(); keys_phase ^= 1U) {
+    const int key = walk.key();
+    Sums<dim> dk{};
+    Sums<dim> dv{};
+    shared.keys_loaded.wait(keys_phase);
+#pragma unroll 1
+    do {
+      Sums<queries> p;
+      shared.queries_loaded[at.stage].wait(at.phase);
+      start_product<dim>(p, Keys(&shared.k[0][top]), SharedFactor<Major::K, queries>(&shared.q[at.stage]));
+      const QueryStats<dim>& stats = shared.stats[at.stage];
+      cute::warpgroup_wait<0>();
+      fence(p);
+      if (walk.query() < key + tile_keys) {
+        const int lead = key + row_of_sum(0) - walk.query() - column_of_sum(0);
+#pragma unroll
+        for (int i = 0; i < queries / 2; ++i) {
+          if (lead > i / 4 * 8 + i % 2 - i / 2 % 2 * 8) p[i] = -std::numeric_limits<float>::infinity();
+        }
+      }
+      const auto of_query = [](const float* values, int i) {
+        const float2 pair = reinterpret_cast<const float2*>(values)[threadIdx.x % 4 + i / 4 * 4];
+        return i % 2 == 0 ? pair.x : pair.y;
+      };
+      RegisterFactor<queries> probabilities;
+#pragma unroll
+      for (int first = 0; first < queries / 2; first += 8) {
+        probabilities[first / 8] = make_pack<BFloat16>(
+            [&](int i) { return power_of_two(p[first + i] * scale - of_query(stats.log_sums, first + i)); });
+      }
+      fence(probabilities);
+      // Again, only to keep the assembler from starting the next product while there are no registers for it.
+      shared.queries_loaded[at.stage].wait(at.phase);
+
+      Sums<queries> dp;
+      start_product<dim>(dp, Keys(&shared.v[0][top]), SharedFactor<Major::K, queries>(&shared.dy[at.stage]));
+      start_adding(dv, probabilities, SharedFactor<Major::MN, queries>(&shared.dy[at.stage]));
+      cute::warpgroup_wait<1>();
+      fence(dp);
+      RegisterFactor<queries> dscores;
+#pragma unroll
+      for (int first = 0; first < queries / 2; first += 8) {
+        dscores[first / 8] = make_pack<BFloat16>(
+            [&](int i) { return probabilities[first / 8][i] * (dp[first + i] - of_query(stats.products, first + i)); });
+      }
+      fence(dscores);
+      start_adding(dk, dscores, SharedFactor<Major::MN, queries>(&shared.q[at.stage]));
+
+      shared.taken[to.stage].wait(to.phase ^ 1U);
+#pragma unroll
+      for (int step = 0; step < queries / terms_per_step; ++step)
+        store_sums(dscores[step], shared.dscores[to.stage][step / 4].data(), step % 4);
+      cutlass::arch::fence_view_async_shared();
+      shared.handed[to.stage].arrive();
+      cute::warpgroup_wait<1>();
+      at.advance();
+      to.advance();
+    } while (walk.advance());
+    cute::warpgroup_wait<0>();
+    fence(dk);
+    fence(dv);
+
+    const int row = key + row_of_sum(0);
+    const auto store = [&](const Sums<dim>& sums, float factor, const Heads& heads) {
+      store_key_gradient<dim>(sums, factor, heads.at(walk.sample(), row, walk.key_head() * dim), heads.token_stride,
+                              problem.seq - row);
+    };
+    store(dk, problem.scale, problem.dk);
+    store(dv, 1, problem.dv);
+  }
+}
+
+/// This warpgroup also loads: once a step's scores are handed over, no one reads the stage of the step before.
+template <int dim>
+QUERN_DEVICE void differentiate_queries(const Backward<dim>& problem, BackwardShared<dim>& shared) {
+  using Shared = BackwardShared<dim>;
+  const int warp = __shfl_sync(whole_warp, threadIdx.x / warp_size, 0);
+  Walk ahead(problem);
+  Cursor<Shared::stages> at;
+  const auto load_queries = [&] {
+    if (ahead.done()) return;
+    if (warp == 0 && cute::elect_one_sync()) {
+      auto& loaded = shared.queries_loaded[at.stage];
+      loaded.arrive_and_expect_tx(2 * sizeof shared.q[0] + sizeof shared.stats[0]);
+      const auto load = [&](const CUtensorMap& map, auto& tile) {
+        load_slabs<tile_queries<dim>, dim>(map, &loaded, tile, ahead.sample(), ahead.query(), ahead.head() * dim);
+      };
+      load(problem.q, shared.q[at.stage]);
+      load(problem.dy, shared.dy[at.stage]);
+      cute::SM90_BULK_COPY_G2S::copy(problem.stats + ahead.tile(), reinterpret_cast<uint64_t*>(&loaded),
+                                     &shared.stats[at.stage], sizeof shared.stats[0]);
+    }
+    __syncwarp();
+    ahead.advance();
+    at.advance();
+  };
+
+  Cursor<Shared::handovers> from;
+  for (Walk walk(problem); !walk.done();) {
+    if (warp == 0 && cute::elect_one_sync()) {
+      shared.keys_loaded.arrive_and_expect_tx(2 * sizeof shared.k);
+      const auto load = [&](const CUtensorMap& map, auto& tile) {
+        load_slabs<tile_keys, dim>(map, &shared.keys_loaded, tile, walk.sample(), walk.key(), walk.key_head() * dim);
+      };
+      load(problem.k, shared.k);
+      load(problem.v, shared.v);
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int i = 1; i < Shared::stages && walk.key() == blockIdx.x * tile_keys; ++i) load_queries();
+#pragma unroll 1
+    do {
+      shared.handed[from.stage].wait(from.phase);
+      load_queries();
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        using Factor = SharedFactor<Major::MN, tile_keys>;
+        Sums<slab> dq;
+        start_product<tile_keys>(dq, Factor(&shared.dscores[from.stage][dim == slab ? half : 0]),
+                                 Factor(&shared.k[dim == slab ? 0 : half]));
+        cute::warpgroup_wait<0>();
+        fence(dq);
+        if (half == 1) shared.taken[from.stage].arrive();
+        auto& sums = problem.sums[2 * walk.tile() + half][warp];
+        if (problem.variant & 1) {
+          auto& staging = shared.staging[dim == slab ? 0 : half][warp];
+          cute::tma_store_wait<dim / slab - 1>();
+          __syncwarp();
+#pragma unroll
+          for (int i = 0; i < 8; ++i)
+            staging[i][threadIdx.x % warp_size] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+          cutlass::arch::fence_view_async_shared();
+          __syncwarp();
+          if (threadIdx.x % warp_size == 0) {
+            asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                         :
+                         : "l"(&sums), "r"(cute::cast_smem_ptr_to_uint(&staging)), "n"(sizeof staging)
+                         : "memory");
+            cute::tma_store_arrive();
+          }
+          __syncwarp();
+        } else if (problem.variant == 0) {
+#pragma unroll
+          for (int i = 0; i < 8; ++i)
+            atomicAdd(&sums[i][threadIdx.x % warp_size], {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]});
+        }
+      }
+      from.advance();
+    } while (walk.advance());
+    cutlass::arch::NamedBarrier::sync(warpgroup, 0);  // before the keys are replaced
+  }
+  cute::tma_store_wait<0>();
+}
+
+template <int dim>
+__global__ void __launch_bounds__(3 * warpgroup, 1) backward_kernel(const __grid_constant__ Backward<dim> problem) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<BackwardShared<dim>*>(memory);
+  if (threadIdx.x == 0) {
+    shared.keys_loaded.init(1);
+    for (auto& barrier : shared.queries_loaded) barrier.init(1);
+    for (auto& barrier : shared.handed) barrier.init(2 * warpgroup);
+    for (auto& barrier : shared.taken) barrier.init(warpgroup);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  if (threadIdx.x < warpgroup) {
+    cutlass::arch::warpgroup_reg_dealloc<72>();
+    differentiate_queries(problem, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<216>();
+    differentiate_keys(problem, shared);
+  }
+}
+
+}  // namespace quern::cuda::hopper
