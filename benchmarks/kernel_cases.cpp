@@ -127,17 +127,28 @@ Work attention(const Workload& w, bool backward) {
 /// One chunk of logits. In FP8, the losses and then their gradient take a kernel each.
 Work loss(const Workload& w, DType dtype) {
   const int64_t rows = std::min(w.tokens(), round_up((int64_t{1} << 30) / w.vocab, 256));
-  const Tensor logits = raw::slice(noise({rows, round_up(w.vocab, 64)}), 1, 0, w.vocab);
+  const Tensor padded = empty({rows, round_up(w.vocab, 64)});
+  const Tensor logits = raw::slice(padded, 1, 0, w.vocab);
+  const Factor x = operand(dtype, {rows, w.width});
+  const Factor weight = operand(dtype, {w.vocab, w.width}, 0.02F);
   const float middle = static_cast<float>(w.vocab - 1) / 2;
   const Tensor targets = noise({rows}, DType::i32, {.center = middle, .spread = middle, .normal = false});
   const Tensor losses = Tensor::empty({rows});
-  if (!is_fp8(dtype)) return {[=] { kernels::cross_entropy(logits, targets, losses, true); }, {logits, logits}};
+  const auto operations = static_cast<double>(2 * logits.numel() * w.width);
+  if (!is_fp8(dtype)) {
+    const Tensor scales = Tensor::empty({rows});
+    return {[=] { kernels::head_loss(x.rows, weight.rows, targets, losses, logits, scales); },
+            {x.rows, weight.rows, logits},
+            operations,
+            dtype};
+  }
   const Factor y = room(DType::e5m2, logits.shape());
   const auto launch = [=] {
+    multiply(x, weight, raw::slice(padded, 1, 0, weight.rows.size(0)));
     kernels::cross_entropy(logits, targets, losses, false);
     kernels::quantize_loss_gradient(logits, targets, losses, y);
   };
-  return {launch, {logits, y.rows, y.columns}};
+  return {launch, {x.rows, weight.rows, y.rows, y.columns}, operations, dtype};
 }
 
 Work adamw(DType moments) {
@@ -221,7 +232,11 @@ class Layer {
  private:
   int64_t pairs() const { return w_.tokens() * w_.choices; }
   Shape stack_of(int64_t out, int64_t in) const { return w_.experts > 0 ? Shape{w_.experts, out, in} : Shape{out, in}; }
-  Factor weights(int64_t out, int64_t in) const { return operand(dtype_, stack_of(out, in), 0.02F); }
+  Factor weights(int64_t out, int64_t in) const {
+    const bool stored_transposed = w_.family == Family::gpt2;
+    return stored_transposed ? transposed(operand(dtype_, {in, out}, 0.02F))
+                             : operand(dtype_, stack_of(out, in), 0.02F);
+  }
   Factor gradient(int64_t columns) const { return operand(gradient_dtype(dtype_), {rows_, columns}); }
   Factors<Tensor> factors(const Factor& a, const Factor& b) const {
     return {a.rows, b.rows, a.scale, b.scale, groups_.starts};
@@ -264,7 +279,7 @@ void add_cases(const Workload& w, std::vector<Case>& cases) {
     add_of_layer("collect_rows", plain_dtype(), &Layer::collect_rows);
   }
   for (const DType dtype : product_dtypes()) {
-    add("cross_entropy", dtype, [=] { return loss(w, dtype); });
+    add("head_loss", dtype, [=] { return loss(w, dtype); });
     if (is_fp8(dtype)) add_of_layer("quantize", dtype, &Layer::quantize);
     add_of_layer("activate", dtype, &Layer::activate);
     add_of_layer("activate_backward", dtype, &Layer::activate_backward);

@@ -92,8 +92,7 @@ class Checkpointer {
   /// Loads the newest checkpoint that is not damaged, if there is any. Newer ones are renamed to step-N.damaged.
   Search resume(bool fresh_moments = false);
 
-  /// Starts taking the host memory for saves, so that the first need not wait for that. Pinning it takes seconds, in
-  /// which it holds up other launches, so call it once steps are replayed as graphs.
+  /// Starts taking the host memory for saves, so that the first need not wait for that.
   void prepare();
   /// Saves the step that the optimizer has reached. It waits for the save before and queues a copy to the host, which
   /// only the next update waits for; the files are written in the background. Saving a step again, or the one that

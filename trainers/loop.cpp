@@ -28,6 +28,7 @@ class Loop {
       const char* state = is_finished() ? "this run is already finished, at" : "resuming from";
       reporter_.note(fmt::format("{} step {}", state, first_ - 1));
     }
+    if (!is_finished()) saves_.checkpointer().prepare();
     if (callbacks_.on_start) callbacks_.on_start(trainer_);
     if (standing_.evaluation_due) close_step(/*is_saved=*/true);
     for (int64_t step = first_; step <= last_ && !interruptions_.must_stop(); ++step) {
@@ -62,16 +63,6 @@ class Loop {
     return step % config_.checkpoint.interval == 0 || step == last_ || interruptions_.must_save();
   }
 
-  /// Within a minute; and after the first minute always, since a signal may ask for one.
-  bool is_save_near() const {
-    const int64_t step = standing_.latest.step;
-    const auto until = [&](int64_t interval) { return (interval - step % interval) % interval; };
-    const int64_t steps = std::min({last_ - step, until(config_.checkpoint.interval),
-                                    trainer_.dataset().validation ? until(config_.eval.interval) : last_});
-    const std::chrono::duration<double, std::milli> wait(static_cast<double>(steps) * standing_.latest.step_ms);
-    return wait < std::chrono::minutes(1) || std::chrono::steady_clock::now() - started_ > std::chrono::minutes(1);
-  }
-
   dist::StepResult trace(int64_t step) {
     const dist::World& world = trainer_.world();
     const Timeline timeline(trainer_.model(), world.device());
@@ -89,7 +80,6 @@ class Loop {
     standing_.latest = reporter_.measure(report);
     standing_.evaluation_due = is_evaluated(step);
     if (is_called_back(step)) standing_.latest.own = pool_metrics(callbacks_.on_log(trainer_, step), trainer_.world());
-    if (step > first_ + 2 && is_save_near()) saves_.checkpointer().prepare();
     close_step(is_saved(step));
   }
 
@@ -122,7 +112,6 @@ class Loop {
   Standing standing_;
   Reporter reporter_;
   Interruptions interruptions_;
-  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::optional<std::pair<int64_t, dist::StepResult>> running_;
 };
 

@@ -78,7 +78,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
 
   const Tensor x = cast(input, weight.dtype());
   const Device device = x.device();
-  const Tensor all_rows = raw::as_rows(x);
+  const Tensor all_rows = raw::contiguous(raw::as_rows(x));
   const int64_t rows = list.numel();
   const int64_t classes = weight.size(0);
   chunk_rows = std::min(rows, chunk_rows > 0 ? chunk_rows : default_chunk_rows(rows, classes, device));
@@ -90,17 +90,32 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
   const Precision& precision = head.precision();
   const Factor forward_factor = head.forward_factor();
   const Factor backward_factor = dx ? head.backward_factor() : Factor();
+  // For a small vocabulary, the passes that apply its scales would cost more than `head_loss` saves.
+  const bool fuses = !precision && x.dtype() == DType::bf16 && classes >= 8 * x.size(-1);
   // Padded rows keep the tensor cores' alignment for a vocabulary such as 50,257.
   const Tensor buffer = Tensor::empty({chunk_rows, round_up(classes, 64)}, x.dtype(), device);
   for (int64_t begin = 0; begin < rows; begin += chunk_rows) {
     const int64_t end = std::min(rows, begin + chunk_rows);
     const auto chunk = [&](const Tensor& whole) { return raw::slice(whole, 0, begin, end); };
     const auto logits = [&](int64_t width) { return raw::slice(raw::slice(buffer, 0, 0, end - begin), 1, 0, width); };
-    const Factor inputs = precision.prepare(Role::input, chunk(all_rows), {true, static_cast<bool>(dweight)});
-    multiply(inputs, forward_factor, logits(forward_factor.rows.size(0)));
-    const Factor gradient = score(precision, logits(classes), chunk(list), chunk(losses),
-                                  {static_cast<bool>(dx), static_cast<bool>(dweight)});
+    Factor inputs = precision.prepare(Role::input, chunk(all_rows), {true, static_cast<bool>(dweight)});
+    Factor gradient{.rows = logits(classes)};
+    const Tensor scales = fuses ? Tensor::empty({end - begin, 1}, DType::f32, device) : Tensor();
+    if (fuses) {
+      kernels::head_loss(inputs.rows, forward_factor.rows, chunk(list), chunk(losses), gradient.rows,
+                         raw::reshape(scales, {end - begin}));
+    } else {
+      multiply(inputs, forward_factor, logits(forward_factor.rows.size(0)));
+      gradient = score(precision, logits(classes), chunk(list), chunk(losses),
+                       {static_cast<bool>(dx), static_cast<bool>(dweight)});
+    }
+    const auto scale_rows = [&](const Tensor& from, const Tensor& to) {
+      kernels::binary(fn::Multiply{}, from, raw::expand(scales, from.shape()), to);
+      return to;
+    };
     if (dx) multiply(gradient, backward_factor, chunk(raw::as_rows(dx)));
+    if (dx && fuses) scale_rows(chunk(raw::as_rows(dx)), chunk(raw::as_rows(dx)));
+    if (dweight && fuses) inputs.rows = scale_rows(inputs.rows, raw::empty_like(inputs.rows));
     if (dweight) multiply(transposed(gradient), transposed(inputs), dweight, begin > 0 ? dweight : Tensor());
   }
   return record_loss(op, {x, weight}, losses, {dx, dweight});

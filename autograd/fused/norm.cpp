@@ -24,17 +24,28 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
   kernels::norm(spec, rows, scale, bias ? raw::contiguous(bias) : Tensor(), raw::as_rows(y));
 
   return record(op, {x, weight, bias}, y, [spec, x = Saved(rows), weight = Saved(scale)](const Tensor& dy, Slots dx) {
-    const Tensor sums =
-        dx[1] || dx[2] ? Tensor::empty({dx[2] ? 2 : 1, dy.size(-1)}, DType::f32, dy.device()) : Tensor();
-    const auto run = [&](const Tensor& out, const Tensor& addend) {
-      kernels::norm_backward(spec, *x, *weight, raw::as_rows(raw::contiguous(dy)),
-                             addend ? raw::as_rows(addend) : Tensor(), raw::as_rows(out), sums);
+    const auto differentiate = [&](const Tensor& sums) {
+      const auto run = [&](const Tensor& out, const Tensor& addend) {
+        kernels::norm_backward(spec, *x, *weight, raw::as_rows(raw::contiguous(dy)),
+                               addend ? raw::as_rows(addend) : Tensor(), raw::as_rows(out), sums);
+      };
+      dx[0] ? dx[0]->write(dy.dtype(), run) : run(raw::empty_like(dy), {});
+      return sums;
     };
-    if (dx[0]) {
-      dx[0]->write(dy.dtype(), run);
-    } else {
-      run(raw::empty_like(dy), {});
-    }
+    const Shape shape{dx[2] ? 2 : 1, dy.size(-1)};
+    const auto room = [&] { return Tensor::empty(shape, DType::f32, dy.device()); };
+    const auto write_sums = [&](const Tensor& out, const Tensor& addend) {
+      if (addend) {
+        raw::add_to(out, raw::reshape(differentiate(room()), out.shape()));
+      } else {
+        differentiate(raw::reshape(out, shape));
+      }
+    };
+    const auto join = [](std::span<const Tensor> buffers) {
+      return buffers.front().dtype() == DType::f32 ? raw::join(buffers) : Tensor();
+    };
+    if (GradientSlot::write_together(dx.subspan(1, shape[0]), write_sums, join)) return;
+    const Tensor sums = differentiate(dx[1] || dx[2] ? room() : Tensor());
     for (const int i : {0, 1}) {
       if (dx[i + 1]) dx[i + 1]->add(squeeze(raw::slice(sums, 0, i, i + 1), 0));
     }

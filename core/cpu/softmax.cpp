@@ -2,6 +2,7 @@
 
 #include <quern/core/cpu/floats.h>
 #include <quern/core/cpu/rows.h>
+#include <quern/core/kernels/products.h>
 #include <quern/core/kernels/softmax.h>
 
 namespace quern::cpu {
@@ -78,6 +79,12 @@ void cross_entropy(Out logits, In targets, Out losses, bool differentiate) {
     }
   });
   if (differentiate) scores.store();
+}
+
+void head_loss(In x, In weight, In targets, Out losses, Out gradient, Out scales) {
+  product({x, weight}, {}, {}, gradient);
+  cross_entropy(gradient, targets, losses, true);
+  std::fill_n(scales.data<float>(), scales.numel(), 1.F);
 }
 
 }  // namespace quern::cpu

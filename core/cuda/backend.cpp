@@ -6,6 +6,7 @@
 #include <cudaTypedefs.h>
 
 #include <quern/core/cuda/handles.h>
+#include <quern/core/cuda/host_memory.h>
 #include <quern/core/cuda/stall.h>
 #include <quern/core/runtime/first_error.h>
 #include <quern/core/runtime/runtime.h>
@@ -132,7 +133,7 @@ class CudaBackend final : public runtime::Backend {
 
   std::shared_ptr<std::byte> allocate_on_host(size_t bytes) override {
     check(cudaSetDevice(context.gpu));
-    return make_pinned<std::byte>(bytes);
+    return pin_host_memory(bytes);
   }
 
   std::unique_ptr<runtime::Queue> make_queue(bool urgent) override {

@@ -49,7 +49,7 @@ cuda_attention = static_library(
 
 cuda_cutlass = static_library(
   'quern-cuda-cutlass',
-  files('attention/hopper.cu', 'products/hopper_groups.cu', 'products/hopper_units.cu'),
+  files('attention/hopper.cu', 'products/hopper_groups.cu', 'products/hopper_head.cu', 'products/hopper_units.cu'),
   cuda_args: hopper_args + cutlass_include,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
@@ -73,6 +73,7 @@ cuda_backend = static_library(
     'backend.cpp',
     'elementwise.cu',
     'gemm.cpp',
+    'host_memory.cpp',
     'index.cu',
     'matmul.cpp',
     'norm.cu',

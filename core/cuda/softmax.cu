@@ -3,9 +3,11 @@
 #include <limits>
 
 #include <quern/core/cuda/fault.cuh>
+#include <quern/core/cuda/products/hopper.h>
 #include <quern/core/cuda/reduce.cuh>
+#include <quern/core/cuda/softmax.h>
+#include <quern/core/kernels/elementwise.h>
 #include <quern/core/kernels/math.h>
-#include <quern/core/kernels/softmax.h>
 
 namespace quern::cuda {
 namespace {
@@ -110,7 +112,8 @@ __global__ void __launch_bounds__(max_block_size)
 template <class T>
 __global__ void __launch_bounds__(max_block_size)
     cross_entropy_kernel(T* logits, int64_t stride, const int32_t* targets, float* losses, int64_t rows, int width,
-                         bool differentiate, IndexFault* fault) {
+                         bool differentiate, const int32_t* wanted, IndexFault* fault) {
+  if (wanted && *wanted == 0) return;
   constexpr int n = pack_size<T>;
   const int64_t row = row_index();
   logits += row * stride;
@@ -173,15 +176,27 @@ void softmax_backward(In y, In dy, Out dx, bool log) {
   });
 }
 
-void cross_entropy(Out logits, In targets, Out losses, bool differentiate) {
+void cross_entropy_if(const int32_t* wanted, const Out& logits, const In& targets, const Out& losses,
+                      bool differentiate) {
   const int width = checked_width(logits.shape);
   const int64_t rows = logits.shape[0];
   with_float_type(logits.dtype, [&]<class T>(T) {
     const dim3 block = block_for<T>(width);
     cross_entropy_kernel<<<blocks_for(rows, block.y), block, 0, stream()>>>(
         logits.data<T>(), logits.strides[0], targets.data<int32_t>(), losses.data<float>(), rows, width, differentiate,
-        index_fault());
+        wanted, index_fault());
   });
+}
+
+void cross_entropy(Out logits, In targets, Out losses, bool differentiate) {
+  cross_entropy_if(nullptr, logits, targets, losses, differentiate);
+}
+
+void head_loss(In x, In weight, In targets, Out losses, Out gradient, Out scales) {
+  if (!getenv("QE") && hopper::head_loss(x, weight, targets, losses, gradient, scales)) return;
+  product({x, weight}, {}, {}, gradient);
+  cross_entropy(gradient, targets, losses, true);
+  fill(1, scales);
 }
 
 }  // namespace quern::cuda

@@ -1,5 +1,3 @@
-#include <thread>
-
 #include <quern/core/io/safetensors.h>
 #include <quern/core/launch.h>
 #include <quern/core/portable.h>
@@ -8,11 +6,6 @@
 
 namespace quern::dist::checkpoint {
 namespace {
-
-/// Pinning holds up the process's other CUDA calls, so it is done in parts of about this size.
-constexpr int64_t slab_bytes = int64_t{1} << 26;
-/// Between parts. The driver's lock is not fair, and the training thread would otherwise never get it.
-constexpr std::chrono::milliseconds pause(10);
 
 int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
 int64_t room_for(const Tensor& x) { return round_up(bytes_of(x), sizeof(float)); }
@@ -36,18 +29,17 @@ Snapshot::Snapshot(const std::vector<Holding>& holdings, Device device) : device
 }
 
 void Snapshot::prepare() {
-  for (auto part = parts_.begin(); part != parts_.end();) {
-    int64_t bytes = 0;
-    auto end = part;
-    while (end != parts_.end() && bytes < slab_bytes) bytes += room_for(end++->source);
-    if (device_ == Device::cuda && !slabs_.empty()) std::this_thread::sleep_for(pause);
-    try {
-      slabs_.push_back(runtime::Runtime::of(device_).backend().allocate_on_host(bytes));
-    } catch (const std::exception& error) {
-      fail("out of host memory for the copy of this rank's shard that a checkpoint needs: {}", error.what());
-    }
-    for (std::byte* next = slabs_.back().get(); part != end; next += room_for(part++->source))
-      part->copy = {next, static_cast<size_t>(bytes_of(part->source))};
+  if (parts_.empty()) return;
+  int64_t bytes = 0;
+  for (const Part& part : parts_) bytes += room_for(part.source);
+  try {
+    memory_ = runtime::Runtime::of(device_).backend().allocate_on_host(bytes);
+  } catch (const std::exception& error) {
+    fail("out of host memory for the copy of this rank's shard that a checkpoint needs: {}", error.what());
+  }
+  for (std::byte* next = memory_.get(); Part& part : parts_) {
+    part.copy = {next, static_cast<size_t>(bytes_of(part.source))};
+    next += room_for(part.source);
   }
 }
 

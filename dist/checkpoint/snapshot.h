@@ -13,7 +13,7 @@ class Snapshot {
  public:
   Snapshot(const std::vector<Holding>& holdings, Device device);
 
-  /// Takes the host memory, on any thread. Pinning it for a GPU takes seconds, so it is done once.
+  /// Takes the host memory, on any thread. Pinning it for a GPU is slow, so it is done once.
   void prepare();
   /// Queues the copies on a stream of their own. The result is ready when they are done.
   std::shared_future<void> take() const;
@@ -31,7 +31,7 @@ class Snapshot {
 
   Device device_;
   std::vector<Part> parts_;
-  std::vector<std::shared_ptr<std::byte>> slabs_;
+  std::shared_ptr<std::byte> memory_;
 };
 
 }  // namespace quern::dist::checkpoint

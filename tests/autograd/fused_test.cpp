@@ -244,6 +244,7 @@ std::vector<OpCase> loss_cases() {
       head_case("uneven_chunks", {2, 5, 7}, 11, 3, Gradient::checked),
       head_case("vocabulary_257", {3, 43, 64}, 257, 48, Gradient::compared),
       head_case("vocabulary_50257", {1, 11, 8}, 50257, 4, Gradient::compared),
+      head_case("several_tiles", {3, 131, 72}, 1003, 300, Gradient::compared),
       {"frozen_head",
        {{{5, 7}}},
        [=](X t) { return linear_cross_entropy(t[0], frozen(t[0]), targets({5}, 11), 2); },

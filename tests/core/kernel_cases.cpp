@@ -109,6 +109,26 @@ Tensors cross_entropy(Rig& rig, int64_t rows, int64_t width, int64_t padding) {
   return y;
 }
 
+/// Each row picks out a column of the weight, times a power of two, so that no dtype rounds the logits.
+Tensors head_loss(Rig& rig, float amplitude) {
+  constexpr int64_t rows = 300;
+  constexpr int64_t width = 72;
+  constexpr int32_t classes = 1003;
+  std::vector<float> picks(rows * width);
+  for (int64_t row = 0; row < rows; ++row) picks[row * width + row % width] = amplitude;
+  std::vector<int32_t> ids = random_ids({rows}, 1, 0, classes).ints();
+  ids[0] = classes - 1;
+  ids[1] = -100;
+  const Tensor x = rig.holding(Tensor::from(picks, {rows, width}), {});
+  const Tensor losses = rig.output({rows}, f32);
+  const Tensor scales = rig.output({rows}, f32);
+  const Tensor gradient = raw::slice(rig.output({rows, 1024}), 1, 0, classes);
+  kernels::head_loss(x, rig.input({classes, width}), rig.holding(Tensor::from_ints(ids, {rows}), i32), losses, gradient,
+                     scales);
+  kernels::binary(fn::Multiply{}, gradient, raw::expand(raw::reshape(scales, {rows, 1}), gradient.shape()), gradient);
+  return {raw::cast(losses, x.dtype()), gradient};
+}
+
 /// Queries, keys and values are slices of one projection, and so are their gradients.
 Tensors attention(Rig& rig, int64_t seq, int64_t heads, int64_t key_heads, int64_t dim, bool causal) {
   const AttentionSpec spec{.scale = 1 / std::sqrt(static_cast<float>(dim)), .causal = causal};
@@ -266,6 +286,10 @@ std::vector<KernelCase> kernel_cases() {
       {"cross_entropy_50257", with(cross_entropy, 3, 50257, 0)},
       {"cross_entropy_50257_padded", with(cross_entropy, 3, 50257, 47)},
       {"cross_entropy_128256", with(cross_entropy, 3, 128256, 0)},
+      {"head_loss_of_about_10", with(head_loss, 2.F)},
+      {"head_loss_of_up_to_60", with(head_loss, 8.F)},
+      {"head_loss_of_hundreds", with(head_loss, 64.F)},
+      {"head_loss_of_thousands", with(head_loss, 4096.F)},
       {"attention_64_grouped", with(attention, 131, 4, 2, 64, true), true},
       {"attention_128_grouped", with(attention, 257, 2, 1, 128, true), true},
       // Hopper's own backward takes those with a key head for each head, or with enough blocks to fill the GPU.

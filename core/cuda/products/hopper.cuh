@@ -44,9 +44,14 @@ struct Factor {
     }
   }
 
+  QUERN_DEVICE static void prefetch_slab(const CUtensorMap& map, int line, int k, int group) {
+    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, along_k ? k : line, along_k ? line : k, group);
+  }
+
   QUERN_DEVICE static void load_slab(const CUtensorMap& map, void* barrier, std::byte* to, int line, int k, int group,
-                                     bool for_both) {
-    constexpr auto hint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+                                     bool for_both, bool keep) {
+    const auto hint =
+        static_cast<uint64_t>(keep ? cute::TMA::CacheHintSm90::EVICT_LAST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto* signal = static_cast<uint64_t*>(barrier);
     if (for_both) {
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, signal, 0b11, hint, to, along_k ? k : line, along_k ? line : k,
@@ -85,7 +90,7 @@ class Tiles {
   QUERN_PORTABLE int count() const { return pairs_ * across_ * (by_group ? plan_.groups : 1); }
 
   QUERN_DEVICE Tile operator[](int index) const {
-    constexpr int band = 8;
+    const int band = plan_.band;
     const int group = by_group ? index / (pairs_ * across_) : 0;
     index -= group * pairs_ * across_;
     const int top = index / (band * across_) * band;
@@ -117,20 +122,42 @@ QUERN_DEVICE void load_tiles(const Plan& plan, const AllTiles& tiles, Shared<End
     const Tile own = tiles[index];
     const int group = Ending::by_group ? 0 : group_of(plan, own.row);
     const bool shares_b = Ending::by_group || group == group_of(plan, own.row ^ tile_rows);
+    Tile coming = own;
+    int coming_group = group;
+    int ahead = own.k_begin + plan.ahead * A::depth;
 #pragma unroll 1
-    for (int k = own.k_begin; k < own.k_end; k += A::depth, at.advance()) {
+    for (int k = own.k_begin; k < own.k_end; k += A::depth, at.advance(), ahead += A::depth) {
+      if (ahead >= coming.k_end && plan.ahead > 0 && index + gridDim.x / cluster_size < tiles.count()) {
+        coming = tiles[index + gridDim.x / cluster_size];
+        coming_group = Ending::by_group ? 0 : group_of(plan, coming.row);
+        ahead = coming.k_begin;
+      }
       shared.empty[at.stage].wait(at.phase ^ 1U);
       if (cute::elect_one_sync()) {
         auto& full = shared.full[at.stage];
         full.arrive_and_expect_tx(sizeof shared.a[0] + sizeof shared.b[0]);
 #pragma unroll
         for (int i = 0; i < tile_rows / slab; ++i)
-          A::load_slab(plan.a, &full, shared.a[at.stage][i], own.row + i * slab, k, 0, false);
+          A::load_slab(plan.a, &full, shared.a[at.stage][i], own.row + i * slab, k, 0, false, plan.hint);
 #pragma unroll
         for (int i = 0; i < tile_columns / slab; ++i) {
           const int line = own.column + i / Ending::parts * slab + i % Ending::parts * plan.n;
           if (!shares_b || i % cluster_size == blockIdx.x % cluster_size)
-            B::load_slab(plan.b, &full, shared.b[at.stage][i], line, k, group, shares_b);
+            B::load_slab(plan.b, &full, shared.b[at.stage][i], line, k, group, shares_b, false);
+        }
+        if (plan.ahead > 0 && ahead < coming.k_end) {
+          if (((ahead / A::depth ^ coming.column / AllTiles::columns) & plan.share) == 0) {
+#pragma unroll
+            for (int i = 0; i < tile_rows / slab; ++i) A::prefetch_slab(plan.a, coming.row + i * slab, ahead, 0);
+          }
+          if (((ahead / A::depth ^ coming.row / (2 * tile_rows)) & plan.share) == 0) {
+#pragma unroll
+            for (int j = 0; j < 2; ++j) {
+              const int i = 2 * j + blockIdx.x % cluster_size;
+              B::prefetch_slab(plan.b, coming.column + i / Ending::parts * slab + i % Ending::parts * plan.n, ahead,
+                               coming_group);
+            }
+          }
         }
       }
       __syncwarp();
@@ -212,13 +239,13 @@ __global__ void __cluster_dims__(cluster_size, 1, 1) __launch_bounds__(threads_f
   const Tiles<Ending::parts, Ending::by_group> tiles(plan, rows);
   cute::cluster_sync();
   if (threadIdx.x < warpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<32>();
+    cutlass::arch::warpgroup_reg_dealloc<40>();
     if (threadIdx.x < warp_size) load_tiles<A, B>(plan, tiles, shared);
   } else if (threadIdx.x < warpgroup + multipliers) {
     cutlass::arch::warpgroup_reg_alloc<(Ending::sweepers > 0 ? 160 : 232)>();
     multiply_tiles<A, B>(plan, tiles, rows, ending, shared);
   } else if constexpr (Ending::sweepers > 0) {
-    cutlass::arch::warpgroup_reg_alloc<160>();
+    cutlass::arch::warpgroup_reg_alloc<152>();
     ending.sweep_tiles(tiles, rows, shared.ending);
   }
   cute::cluster_sync();  // the other block may still be signalling this one's barriers

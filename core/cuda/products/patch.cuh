@@ -7,6 +7,9 @@
 #include <quern/core/cuda/pack.cuh>
 #include <quern/core/kernels/operand.h>
 
+#define STREAM_LOAD __ldcs
+#define STREAM_STORE __stcs
+
 namespace quern::cuda {
 
 using E4m3 = __nv_fp8_e4m3;
@@ -44,6 +47,15 @@ struct Patch {
 
 using Values = Floats<Patch::size>;
 
+/// Over the lanes that differ in the bits from `first_distance` up to `end_distance`.
+QUERN_DEVICE void sum_lanes(Values& values, int first_distance, int end_distance) {
+#pragma unroll
+  for (int distance = first_distance; distance < end_distance; distance *= 2) {
+#pragma unroll
+    for (float& value : values) value += __shfl_xor_sync(whole_warp, value, distance);
+  }
+}
+
 /// Runs of 8 elements of T. If they are `whole`, each is 16 aligned bytes, and needs no element-wise path.
 template <class T, bool whole>
 struct Runs {
@@ -52,7 +64,7 @@ struct Runs {
 
   QUERN_DEVICE static Run read(const T* from, int count) {
     if constexpr (whole) {
-      const uint4 bits = count > 0 ? *reinterpret_cast<const uint4*>(from) : uint4{};
+      const uint4 bits = count > 0 ? STREAM_LOAD(reinterpret_cast<const uint4*>(from)) : uint4{};
       return {{bits.x, bits.y, bits.z, bits.w}};
     } else {
       return load<T, Patch::size>(from, count);
@@ -61,7 +73,8 @@ struct Runs {
 
   QUERN_DEVICE static void write(T* to, int count, const Run& run) {
     if constexpr (whole) {
-      if (count > 0) __stwb(reinterpret_cast<uint4*>(to), {run.words[0], run.words[1], run.words[2], run.words[3]});
+      if (count > 0)
+        STREAM_STORE(reinterpret_cast<uint4*>(to), {run.words[0], run.words[1], run.words[2], run.words[3]});
     } else {
       store(to, count, run);
     }
@@ -72,6 +85,21 @@ struct Runs {
   }
 };
 using WholeRuns = Runs<BFloat16, true>;
+
+/// A value for each of the patch's rows, or else `fallback`.
+QUERN_DEVICE Values row_values(const float* values, const Patch& patch, float fallback) {
+  Values result;
+#pragma unroll
+  for (int r = 0; r < Patch::size; ++r) result[r] = values && r < patch.rows ? __ldg(values + patch.row + r) : fallback;
+  return result;
+}
+
+/// Adds up the patches' sums of each row within a strip, for partials[strips across, all_rows].
+QUERN_DEVICE void store_row_sums(float* partials, int64_t all_rows, const Patch& patch, Values sums) {
+  sum_lanes(sums, 1, Patch::across);
+  const int count = patch.column % Patch::strip_columns == 0 && patch.columns > 0 ? patch.rows : 0;
+  store(partials + patch.column / Patch::strip_columns * all_rows + patch.row, count, Runs<float, false>::round(sums));
+}
 
 /// An Operand's addresses. Its copies are contiguous.
 struct Target {
@@ -117,7 +145,7 @@ class PatchWriter {
     }
     if constexpr (fp8) {
       codes_[r] = {encode(values, 0), encode(values, 4)};
-      if (target_.rows && inside_) __stwb(reinterpret_cast<uint2*>(next_row_), {codes_[r][0], codes_[r][1]});
+      if (target_.rows && inside_) STREAM_STORE(reinterpret_cast<uint2*>(next_row_), {codes_[r][0], codes_[r][1]});
     } else {
       R::write(next_row_, target_.rows ? patch_.count(r) : 0, R::round(values));
     }
@@ -154,8 +182,8 @@ class PatchWriter {
       const auto four_rows = [&](int r) {
         return __byte_perm(two_rows(r), two_rows(r + 2), c % 2 == 0 ? 0x5410 : 0x7632);
       };
-      *reinterpret_cast<uint2*>(target_.columns + (column_ + c) * target_.height + patch_.row) = {four_rows(0),
-                                                                                                  four_rows(4)};
+      STREAM_STORE(reinterpret_cast<uint2*>(target_.columns + (column_ + c) * target_.height + patch_.row),
+                   {four_rows(0), four_rows(4)});
     }
   }
 

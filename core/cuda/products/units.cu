@@ -12,10 +12,13 @@ __global__ void __launch_bounds__(Patch::threads)
     sweep_kernel(const __grid_constant__ Sweep sweep, const typename Sweep::T* product, int64_t rows,
                  const int32_t* used_rows) {
   const Patch patch = own_patch(used_rows ? *used_rows : rows, sweep.width);
-  sweep(patch, [&](int r, int part) {
-    return Sweep::Access::read(product + ((patch.row + r) * Sweep::parts + part) * sweep.width + patch.column,
-                               patch.count(r));
-  });
+  // All at first, since the sweep may write where they lie.
+  std::array<typename Sweep::Access::Run, Patch::size * Sweep::parts> runs;
+#pragma unroll
+  for (int i = 0; i < Patch::size * Sweep::parts; ++i)
+    runs[i] = Sweep::Access::read(product + (patch.row * Sweep::parts + i) * sweep.width + patch.column,
+                                  patch.count(i / Sweep::parts));
+  sweep(patch, [&](int r, int part) { return runs[r * Sweep::parts + part]; });
 }
 
 template <class Sweep>

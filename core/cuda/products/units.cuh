@@ -28,13 +28,6 @@ struct BackwardArguments {
 
 constexpr int64_t rows_per_warp = warp_size / Patch::across * Patch::size;
 
-QUERN_DEVICE Values row_weights(const float* weights, const Patch& patch) {
-  Values result;
-#pragma unroll
-  for (int r = 0; r < Patch::size; ++r) result[r] = weights && r < patch.rows ? __ldg(weights + patch.row + r) : 1;
-  return result;
-}
-
 template <class U, class Runs>
 QUERN_DEVICE U::Parts element_of(const Runs& runs, int i) {
   typename U::Parts parts;
@@ -61,7 +54,7 @@ struct Activate : ActivateArguments {
 #pragma unroll
       for (int r = 0; r < Patch::size; ++r) x[r][part] = product(r, part);
     }
-    const Values factors = row_weights(weights, patch);
+    const Values factors = row_values(weights, patch, 1);
     PatchWriter<R, Code> writer(y, patch);
 #pragma unroll
     for (int r = 0; r < Patch::size; ++r) {
@@ -105,7 +98,7 @@ struct ActivateBackward : BackwardArguments {
       for (int part = 0; part < U::parts; ++part)
         x[r][part] = R::read(hidden_at(patch.row + r, part, patch.column), patch.count(r));
     }
-    const Values factors = row_weights(weights, patch);
+    const Values factors = row_values(weights, patch, 1);
     PatchWriter<R, Code> value_writer(y, patch);
     std::array<PatchWriter<R, GradientCode>, 2> writers{{{dhidden, patch}, {dhidden, patch, width}}};
     Values column_sums{};
@@ -136,29 +129,14 @@ struct ActivateBackward : BackwardArguments {
 #pragma unroll
     for (int part = 0; part < U::parts; ++part) writers[part].finish();
     if (U::parts == 1 && bias_partials) store_bias_partials(patch, column_sums);
-    if (U::parts == 2 && weight_partials) store_weight_partials(patch, row_sums);
+    if (U::parts == 2 && weight_partials) store_row_sums(weight_partials, all_rows, patch, row_sums);
   }
 
  private:
-  QUERN_DEVICE static void sum_lanes(Values& values, int first_distance, int end_distance) {
-#pragma unroll
-    for (int distance = first_distance; distance < end_distance; distance *= 2) {
-#pragma unroll
-      for (float& value : values) value += __shfl_xor_sync(whole_warp, value, distance);
-    }
-  }
-
   QUERN_DEVICE void store_bias_partials(const Patch& patch, Values sums) const {
     sum_lanes(sums, Patch::across, warp_size);
     const int count = patch.row % rows_per_warp == 0 ? patch.count(0) : 0;
     store(bias_partials + patch.row / rows_per_warp * width + patch.column, count, Runs<float, false>::round(sums));
-  }
-
-  QUERN_DEVICE void store_weight_partials(const Patch& patch, Values sums) const {
-    sum_lanes(sums, 1, Patch::across);
-    const int count = patch.column % Patch::strip_columns == 0 && patch.columns > 0 ? patch.rows : 0;
-    store(weight_partials + patch.column / Patch::strip_columns * all_rows + patch.row, count,
-          Runs<float, false>::round(sums));
   }
 };
 
