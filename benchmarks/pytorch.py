@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import yaml
 from pytorch_model import Decoder, Shape, read_shape
-from run import HERE, LEAST_SECONDS, LEAST_STEPS, WARM_UP_STEPS
+from run import DISTINCT_HELP, HERE, LEAST_SECONDS, LEAST_STEPS, WARM_UP_STEPS
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -118,7 +118,7 @@ def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
-def measure(name: str, job: Job, compiles: bool) -> None:
+def measure(name: str, job: Job, compiles: bool, distinct: int | None) -> None:
     launched = time.monotonic()
     on_gpu = job.device == "cuda"
     if job.graph:
@@ -131,7 +131,7 @@ def measure(name: str, job: Job, compiles: bool) -> None:
         """The seconds that the steps take, and the last loss. The host waits only at the end."""
         start = time.monotonic()
         for _ in range(count):
-            samples.random_(job.shape.vocab)
+            samples.random_(distinct or job.shape.vocab)
             loss = step()
         last = loss.item()
         return time.monotonic() - start, last
@@ -154,6 +154,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="names in benchmarks/workloads, by default all, and overrides")
     parser.add_argument("--eager", action="store_true", help="without torch.compile")
+    parser.add_argument("--distinct", type=int, metavar="COUNT", help=DISTINCT_HELP)
     args = parser.parse_intermixed_args()
     overrides = [word for word in args.words if "=" in word]
     names = [word for word in args.words if "=" not in word]
@@ -166,7 +167,8 @@ def main() -> int:
             status = 1
             continue
         # A process for each, so that none inherits another's memory or compiled code.
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, job, not args.eager))
+        arguments = (name, job, not args.eager, args.distinct)
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=arguments)
         process.start()
         process.join()
         status |= process.exitcode != 0

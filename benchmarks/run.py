@@ -23,14 +23,15 @@ HERE = Path(__file__).resolve().parent
 WARM_UP_STEPS = 3
 LEAST_STEPS = 4
 LEAST_SECONDS = 2
+DISTINCT_HELP = "draw from only so many tokens, which skews the routing"
 
 
-def config_words(workload: Path, overrides: list[str], documents: int | None, folder: Path) -> list[str]:
+def config_words(workload: Path, overrides: list[str], args: argparse.Namespace, folder: Path) -> list[str]:
     sizes = re.findall(r"vocab_size[:=] *(\d+)", " ".join([workload.read_text(), *overrides]))
     tokens = folder / "tokens.bin"
     draw = random.Random(0)
-    ids = array("I", draw.choices(range(1, int(sizes[-1])), k=1 << 21))
-    for end in draw.sample(range(len(ids)), len(ids) // documents if documents else 0):
+    ids = array("I", draw.choices(range(1, 1 + args.distinct if args.distinct else int(sizes[-1])), k=1 << 21))
+    for end in draw.sample(range(len(ids)), len(ids) // args.documents if args.documents else 0):
         ids[end] = 0
     tokens.write_bytes(ids)
     common = [f"data.train={tokens}", "data.token_dtype=uint32", f"run.dir={folder}/run", "training.steps=1000000"]
@@ -40,7 +41,7 @@ def config_words(workload: Path, overrides: list[str], documents: int | None, fo
         "optimizer.lr=1e-5",
         "logging.interval=1",
         "checkpoint.interval=1000000",
-        *(["data.document_mask=true", "model.eos_token_id=0"] if documents else []),
+        *(["data.document_mask=true", "model.eos_token_id=0"] if args.documents else []),
         *overrides,
     ]
 
@@ -74,7 +75,7 @@ def print_profile(trace: Path, by_module: bool) -> None:
 
 
 def measure(args: argparse.Namespace, name: str, overrides: list[str], folder: Path) -> None:
-    words = config_words(HERE / "workloads" / f"{name}.yaml", overrides, args.documents, folder)
+    words = config_words(HERE / "workloads" / f"{name}.yaml", overrides, args, folder)
     if args.library:
         subprocess.run([args.build / "benchmarks/library", *words], check=True)
         return
@@ -90,7 +91,8 @@ def measure(args: argparse.Namespace, name: str, overrides: list[str], folder: P
 
     speed = f"{mean('perf/tokens_per_sec'):11,.0f} tok/s   mfu {mean('perf/mfu'):5.1%}"
     memory, loss = steps[-1]["mem/peak_gib"], steps[-1]["train/loss"]
-    print(f"{name:12} {speed}   {memory:5.1f} GiB   first step ended at {start:4.1f} s   loss {loss:.3f}")
+    load = f"   largest load {steps[-1]['moe/max_load']:.1f}" if "moe/max_load" in steps[-1] else ""
+    print(f"{name:12} {speed}   {memory:5.1f} GiB   first step ended at {start:4.1f} s   loss {loss:.3f}{load}")
     if args.profile:
         print_profile(folder / "run/trace-step3-rank0.json", args.profile > 1)
 
@@ -102,6 +104,7 @@ def main() -> int:
     parser.add_argument("--link", metavar="OPTIONS", help="those of benchmarks/modelled_link, as one word")
     parser.add_argument("--library", action="store_true", help="dist::Step, evaluation and a loop written by hand")
     parser.add_argument("--documents", type=int, metavar="LENGTH", help="pack documents of this mean length")
+    parser.add_argument("--distinct", type=int, metavar="COUNT", help=DISTINCT_HELP)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
     args = parser.parse_intermixed_args()
     overrides = [word for word in args.words if "=" in word]

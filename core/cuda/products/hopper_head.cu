@@ -96,7 +96,7 @@ __global__ void finish_kernel(Exponentiate done, const int32_t* targets, float* 
 
 bool head_loss(const In& x, const In& weight, const In& targets, const Out& losses, const Out& gradient,
                const Out& scales) {
-  Factors<In> factors{x, weight};
+  Factors<In> factors{x, weight, {}, {}, {}};
   Out padded = gradient;
   padded.shape[1] = gradient.strides[0];
   if (!suits(factors, DType::bf16, DType::bf16, true, true) || !has_whole_runs(padded)) return false;
