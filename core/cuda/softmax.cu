@@ -193,7 +193,7 @@ void cross_entropy(Out logits, In targets, Out losses, bool differentiate) {
 }
 
 void head_loss(In x, In weight, In targets, Out losses, Out gradient, Out scales) {
-  if (!getenv("QE") && hopper::head_loss(x, weight, targets, losses, gradient, scales)) return;
+  if (hopper::head_loss(x, weight, targets, losses, gradient, scales)) return;
   product({x, weight, {}, {}, {}}, {}, {}, gradient);
   cross_entropy(gradient, targets, losses, true);
   fill(1, scales);

@@ -7,6 +7,8 @@
 #include <quern/core/cuda/products/patch.cuh>
 #include <quern/core/cuda/warpgroups.cuh>
 
+#define VARIANT 0
+
 namespace quern::cuda::hopper {
 
 constexpr int multipliers = 2 * warpgroup;
@@ -44,14 +46,9 @@ struct Factor {
     }
   }
 
-  QUERN_DEVICE static void prefetch_slab(const CUtensorMap& map, int line, int k, int group) {
-    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, along_k ? k : line, along_k ? line : k, group);
-  }
-
   QUERN_DEVICE static void load_slab(const CUtensorMap& map, void* barrier, std::byte* to, int line, int k, int group,
-                                     bool for_both, bool keep) {
-    const auto hint =
-        static_cast<uint64_t>(keep ? cute::TMA::CacheHintSm90::EVICT_LAST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+                                     bool for_both) {
+    constexpr auto hint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto* signal = static_cast<uint64_t*>(barrier);
     if (for_both) {
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, signal, 0b11, hint, to, along_k ? k : line, along_k ? line : k,
@@ -90,7 +87,7 @@ class Tiles {
   QUERN_PORTABLE int count() const { return pairs_ * across_ * (by_group ? plan_.groups : 1); }
 
   QUERN_DEVICE Tile operator[](int index) const {
-    const int band = plan_.band;
+    constexpr int band = 8;
     const int group = by_group ? index / (pairs_ * across_) : 0;
     index -= group * pairs_ * across_;
     const int top = index / (band * across_) * band;
@@ -122,46 +119,28 @@ QUERN_DEVICE void load_tiles(const Plan& plan, const AllTiles& tiles, Shared<End
     const Tile own = tiles[index];
     const int group = Ending::by_group ? 0 : group_of(plan, own.row);
     const bool shares_b = Ending::by_group || group == group_of(plan, own.row ^ tile_rows);
-    Tile coming = own;
-    int coming_group = group;
-    int ahead = own.k_begin + plan.ahead * A::depth;
+    const auto load_steps = [&](int first_slab, auto for_both) {
 #pragma unroll 1
-    for (int k = own.k_begin; k < own.k_end; k += A::depth, at.advance(), ahead += A::depth) {
-      if (ahead >= coming.k_end && plan.ahead > 0 && index + gridDim.x / cluster_size < tiles.count()) {
-        coming = tiles[index + gridDim.x / cluster_size];
-        coming_group = Ending::by_group ? 0 : group_of(plan, coming.row);
-        ahead = coming.k_begin;
-      }
-      shared.empty[at.stage].wait(at.phase ^ 1U);
-      if (cute::elect_one_sync()) {
-        auto& full = shared.full[at.stage];
-        full.arrive_and_expect_tx(sizeof shared.a[0] + sizeof shared.b[0]);
+      for (int k = own.k_begin; k < own.k_end; k += A::depth, at.advance()) {
+        shared.empty[at.stage].wait(at.phase ^ 1U);
+        if (cute::elect_one_sync()) {
+          auto& full = shared.full[at.stage];
+          full.arrive_and_expect_tx(sizeof shared.a[0] + sizeof shared.b[0]);
 #pragma unroll
-        for (int i = 0; i < tile_rows / slab; ++i)
-          A::load_slab(plan.a, &full, shared.a[at.stage][i], own.row + i * slab, k, 0, false, plan.hint);
-#pragma unroll
-        for (int i = 0; i < tile_columns / slab; ++i) {
-          const int line = own.column + i / Ending::parts * slab + i % Ending::parts * plan.n;
-          if (!shares_b || i % cluster_size == blockIdx.x % cluster_size)
-            B::load_slab(plan.b, &full, shared.b[at.stage][i], line, k, group, shares_b, false);
-        }
-        if (plan.ahead > 0 && ahead < coming.k_end) {
-          if (((ahead / A::depth ^ coming.column / AllTiles::columns) & plan.share) == 0) {
-#pragma unroll
-            for (int i = 0; i < tile_rows / slab; ++i) A::prefetch_slab(plan.a, coming.row + i * slab, ahead, 0);
+          for (int j = 0; j < tile_columns / slab; j += for_both ? cluster_size : 1) {
+            const int i = first_slab + j;
+            const int line = own.column + i / Ending::parts * slab + i % Ending::parts * plan.n;
+            B::load_slab(plan.b, &full, shared.b[at.stage][i], line, k, group, for_both);
           }
-          if (((ahead / A::depth ^ coming.row / (2 * tile_rows)) & plan.share) == 0) {
 #pragma unroll
-            for (int j = 0; j < 2; ++j) {
-              const int i = 2 * j + blockIdx.x % cluster_size;
-              B::prefetch_slab(plan.b, coming.column + i / Ending::parts * slab + i % Ending::parts * plan.n, ahead,
-                               coming_group);
-            }
-          }
+          for (int i = 0; i < tile_rows / slab; ++i)
+            A::load_slab(plan.a, &full, shared.a[at.stage][i], own.row + i * slab, k, 0, false);
         }
+        __syncwarp();
       }
-      __syncwarp();
-    }
+    };
+    // Apart, since whatever is worked out between a stage's release and its loads delays them.
+    shares_b ? load_steps(blockIdx.x % cluster_size, std::true_type{}) : load_steps(0, std::false_type{});
   }
 }
 
@@ -195,7 +174,7 @@ QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int ro
       auto sums = cute::partition_fragment_C(mma, cute::take<0, 2>(TileShape{}));
       cute::clear(sums);
       cute::warpgroup_fence_operand(sums);
-      int reading = -1;
+#if VARIANT == 0
 #pragma unroll 1
       for (; k < end; k += A::depth, at.advance()) {
         shared.full[at.stage].wait(at.phase);
@@ -204,16 +183,35 @@ QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int ro
         for (int step = 0; step < cute::size<2>(a); ++step)
           cute::gemm(mma, a(_, _, step, at.stage), b(_, _, step, at.stage), sums);
         cute::warpgroup_commit_batch();
+        // The other warpgroup fills the gap, and the stage is free a whole step sooner than if batches overlapped.
+        cute::warpgroup_wait<0>();
+        shared.empty[at.stage].arrive(lane, lane < cluster_size);
+      }
+      cute::warpgroup_fence_operand(sums);
+#else
+      int reading = -1;
+#pragma unroll 1
+      for (; k < end; k += A::depth, at.advance()) {
+        shared.full[at.stage].wait(at.phase);
+        cute::warpgroup_arrive();
+        cute::gemm(mma, a(_, _, 0, at.stage), b(_, _, 0, at.stage), sums);
+        cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (reading >= 0) shared.empty[reading].arrive(lane, lane < cluster_size);
+        shared.empty[reading].arrive(lane, lane < cluster_size && reading >= 0);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int step = 1; step < cute::size<2>(a); ++step)
+          cute::gemm(mma, a(_, _, step, at.stage), b(_, _, step, at.stage), sums);
+        cute::warpgroup_commit_batch();
         reading = at.stage;
       }
       cute::warpgroup_wait<0>();
       cute::warpgroup_fence_operand(sums);
       if (reading >= 0) shared.empty[reading].arrive(lane, lane < cluster_size);
+#endif
       if (own.row >= rows) continue;
       if constexpr (Ending::sweepers > 0) {
-        shared.ending.put(sums, scale, turn);
+        ending.hand_over(sums, scale, own, rows, plan.k / A::depth, shared.ending, turn);
       } else {
         ending(sums, scale, own, rows, first);
       }
@@ -232,21 +230,21 @@ __global__ void __cluster_dims__(cluster_size, 1, 1) __launch_bounds__(threads_f
   if (threadIdx.x == 0) {
     for (auto& barrier : shared.full) barrier.init(1);
     for (auto& barrier : shared.empty) barrier.init(cluster_size * multipliers / warp_size);
-    if constexpr (Ending::sweepers > 0) shared.ending.init();
+    if constexpr (Ending::sweepers > 0) ending.prepare(plan.k / A::depth, shared.ending);
     cutlass::arch::fence_barrier_init();
   }
   const int rows = plan.starts && !Ending::by_group ? plan.starts[plan.groups] : plan.m;
   const Tiles<Ending::parts, Ending::by_group> tiles(plan, rows);
   cute::cluster_sync();
   if (threadIdx.x < warpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<32>();
     if (threadIdx.x < warp_size) load_tiles<A, B>(plan, tiles, shared);
   } else if (threadIdx.x < warpgroup + multipliers) {
     cutlass::arch::warpgroup_reg_alloc<(Ending::sweepers > 0 ? 160 : 232)>();
     multiply_tiles<A, B>(plan, tiles, rows, ending, shared);
   } else if constexpr (Ending::sweepers > 0) {
-    cutlass::arch::warpgroup_reg_alloc<152>();
-    ending.sweep_tiles(tiles, rows, shared.ending);
+    cutlass::arch::warpgroup_reg_alloc<160>();
+    ending.sweep_tiles(tiles, rows, plan.k / A::depth, shared.ending);
   }
   cute::cluster_sync();  // the other block may still be signalling this one's barriers
 }

@@ -9,8 +9,6 @@ bool suits(const Factors<In>& factors, DType a, DType b, bool a_along_k, bool b_
   return is(factors.a, a, a_along_k) && is(factors.b, b, b_along_k);
 }
 
-static int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
-
 Plan make_plan(const Factors<In>& factors, int64_t m, int64_t n) {
   const bool scaled = is_fp8(factors.a.dtype);
   return {describe(factors.a),
@@ -21,11 +19,7 @@ Plan make_plan(const Factors<In>& factors, int64_t m, int64_t n) {
           factors.starts ? static_cast<int>(factors.starts.numel() - 1) : 1,
           static_cast<int>(m),
           static_cast<int>(n),
-          static_cast<int>(factors.a.shape[1]),
-          knob("QB", 8),
-          knob("QA", 4),
-          knob("QS", 3),
-          knob("QH", 0)};
+          static_cast<int>(factors.a.shape[1])};
 }
 
 }  // namespace quern::cuda::hopper

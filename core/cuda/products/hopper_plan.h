@@ -19,7 +19,6 @@ struct Plan {
   int m;
   int n;  ///< of one part
   int k;
-  int band, ahead, share, hint;
 };
 
 /// Whether the tensor memory accelerator can read both factors, of these dtypes and contiguous along k or not.

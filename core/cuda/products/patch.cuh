@@ -7,9 +7,6 @@
 #include <quern/core/cuda/pack.cuh>
 #include <quern/core/kernels/operand.h>
 
-#define STREAM_LOAD __ldcs
-#define STREAM_STORE __stcs
-
 namespace quern::cuda {
 
 using E4m3 = __nv_fp8_e4m3;
@@ -64,7 +61,7 @@ struct Runs {
 
   QUERN_DEVICE static Run read(const T* from, int count) {
     if constexpr (whole) {
-      const uint4 bits = count > 0 ? STREAM_LOAD(reinterpret_cast<const uint4*>(from)) : uint4{};
+      const uint4 bits = count > 0 ? *reinterpret_cast<const uint4*>(from) : uint4{};
       return {{bits.x, bits.y, bits.z, bits.w}};
     } else {
       return load<T, Patch::size>(from, count);
@@ -74,7 +71,7 @@ struct Runs {
   QUERN_DEVICE static void write(T* to, int count, const Run& run) {
     if constexpr (whole) {
       if (count > 0)
-        STREAM_STORE(reinterpret_cast<uint4*>(to), {run.words[0], run.words[1], run.words[2], run.words[3]});
+        __stwb(reinterpret_cast<uint4*>(to), {run.words[0], run.words[1], run.words[2], run.words[3]});
     } else {
       store(to, count, run);
     }
@@ -145,7 +142,7 @@ class PatchWriter {
     }
     if constexpr (fp8) {
       codes_[r] = {encode(values, 0), encode(values, 4)};
-      if (target_.rows && inside_) STREAM_STORE(reinterpret_cast<uint2*>(next_row_), {codes_[r][0], codes_[r][1]});
+      if (target_.rows && inside_) __stwb(reinterpret_cast<uint2*>(next_row_), {codes_[r][0], codes_[r][1]});
     } else {
       R::write(next_row_, target_.rows ? patch_.count(r) : 0, R::round(values));
     }
@@ -182,7 +179,7 @@ class PatchWriter {
       const auto four_rows = [&](int r) {
         return __byte_perm(two_rows(r), two_rows(r + 2), c % 2 == 0 ? 0x5410 : 0x7632);
       };
-      STREAM_STORE(reinterpret_cast<uint2*>(target_.columns + (column_ + c) * target_.height + patch_.row),
+      __stwb(reinterpret_cast<uint2*>(target_.columns + (column_ + c) * target_.height + patch_.row),
                    {four_rows(0), four_rows(4)});
     }
   }

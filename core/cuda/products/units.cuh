@@ -41,6 +41,8 @@ struct Activate : ActivateArguments {
   using Access = R;
   using T = R::Element;
   static constexpr int parts = U::parts;  ///< of the product
+  /// About how many of a product's steps a strip takes as long as; 0 if that never matters.
+  static constexpr int steps_per_strip = parts == 1 ? 6 : 0;
 
   QUERN_DEVICE void prefetch_row(int64_t /*row*/, int64_t /*column*/) const {}
 
@@ -80,6 +82,7 @@ struct ActivateBackward : BackwardArguments {
   using Access = R;
   using T = R::Element;
   static constexpr int parts = 1;
+  static constexpr int steps_per_strip = 8;
 
   QUERN_DEVICE const T* hidden_at(int64_t row, int part, int64_t column) const {
     return reinterpret_cast<const T*>(hidden) + (row * U::parts + part) * width + column;
