@@ -20,9 +20,10 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, co
 Tensor joint_linear(const Tensor& x, const Tensors& weights, const Tensors& biases = {},
                     const LinearOptions& options = {});
 
-/// Over the last dimension.
-Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps);
-Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps);
+/// Over the last dimension. `next` is the weight that will multiply the result, or the first of several joined ones.
+/// If that runs in FP8, the norm converts its result as it goes.
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, const Tensor& next = {});
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, const Tensor& next = {});
 
 /// silu(gate) * up, where the last dimension of x holds the gates and then the ups.
 Tensor swiglu(const Tensor& x);

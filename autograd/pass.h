@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -52,6 +54,8 @@ struct Pass {
   Tensor auxiliary_loss;  ///< the sum of those added so far, each times its microbatch's share
   std::shared_ptr<Tape> tape;
   std::vector<Frame> frames{1};  ///< the module stack, above one frame for code outside any module
+  /// While it is there, a backward may leave its parameters' gradients in it, for a time when the device would wait.
+  std::optional<std::vector<std::function<void()>>> postponed;
 
   Phase phase() const;
 };

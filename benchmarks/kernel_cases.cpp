@@ -88,6 +88,16 @@ Work norm(const Workload& w, bool backward) {
   return {[=] { kernels::norm_backward(spec, x, weight, dy, addend, y, sums); }, {x, dy, addend, y}};
 }
 
+Work norm_to_fp8(const Workload& w) {
+  const NormSpec spec{.center = w.family == Family::gpt2};
+  const Tensor x = noise({w.tokens(), w.width});
+  const Tensor weight = noise({w.width});
+  const Tensor y = empty(x.shape());
+  const Factor copies = room(DType::e4m3, x.shape());
+  return {[=] { kernels::norm_to_fp8(spec, x, weight, spec.center ? weight : Tensor(), y, copies); },
+          {x, y, copies.rows, copies.columns}};
+}
+
 Work rope(const Workload& w, bool backward) {
   const RopeSpec spec{w.heads, w.key_heads};
   const Tensor x = noise(w.packed_heads());
@@ -280,6 +290,7 @@ void add_cases(const Workload& w, std::vector<Case>& cases) {
   }
   for (const DType dtype : product_dtypes()) {
     add("head_loss", dtype, [=] { return loss(w, dtype); });
+    if (is_fp8(dtype)) add("norm", dtype, [=] { return norm_to_fp8(w); });
     if (is_fp8(dtype)) add_of_layer("quantize", dtype, &Layer::quantize);
     add_of_layer("activate", dtype, &Layer::activate);
     add_of_layer("activate_backward", dtype, &Layer::activate_backward);

@@ -13,6 +13,12 @@ namespace {
 /// Buffers that have been too large for this many steps shrink.
 constexpr int64_t shrink_interval = 200;
 
+void do_postponed_work() {
+  if (auto& postponed = current_pass().postponed) {
+    for (const auto& work : std::exchange(*postponed, {})) work();
+  }
+}
+
 /// Absent tensors stay absent. The outgoing ones live until the other pass has had its turn, or it would reuse their
 /// memory and so wait for the transfer.
 Tensors transfer(Communicator& group, Tensors tensors) {
@@ -21,6 +27,7 @@ Tensors transfer(Communicator& group, Tensors tensors) {
     if (x) outgoing.push_back(raw::contiguous(x));
   }
   const Tensors incoming = group.all_to_all(outgoing);
+  do_postponed_work();
   yield_to_other_pass();
   for (size_t next = 0; Tensor& x : tensors) {
     if (x) x = incoming[next++];
@@ -52,6 +59,14 @@ double chance_of_visit(int64_t experts, int64_t on_rank, int64_t k) {
 
 ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
     : group_(mesh.group({Axis::expert}, "experts")), everyone_(mesh.world().everyone()) {
+  // A backward with no partner hides its tokens' way home under its own weights' gradients.
+  const auto postpone = [this](nn::Call& /*call*/) {
+    if (excess_ && overlap_ && !has_other_pass()) current_pass().postponed.emplace();
+  };
+  const auto catch_up = [](nn::Call& call) {
+    const ScopeExit end([] { current_pass().postponed.reset(); });
+    if (!call.failed) do_postponed_work();
+  };
   for (nn::ModuleBase* module : model.modules()) {
     auto* experts = dynamic_cast<nn::Experts*>(module);
     if (experts == nullptr) continue;
@@ -61,7 +76,10 @@ ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
     rooms_.resize(rooms_.size() + 2);
     experts->add_hooks({.pre_forward = [this, layer](nn::Call& call) { dispatch(layer, call); },
                         .post_forward = [this](nn::Call& call) { combine(call); },
-                        .capturable = true});
+                        .pre_backward = postpone,
+                        .post_backward = catch_up,
+                        .capturable = true,
+                        .sees_gradients = false});
   }
 }
 
@@ -107,7 +125,8 @@ void ExpertParallel::note_need(int64_t buffer, const Tensor& need, int64_t capac
   raw::copy(maximum(worst, (need - size) / size), worst);
 }
 
-std::unique_ptr<Override<Tensor>> ExpertParallel::bound() {
+std::unique_ptr<Override<Tensor>> ExpertParallel::bound(bool overlap) {
+  overlap_ = overlap;
   return std::make_unique<Override<Tensor>>(
       excess_, Tensor::full({std::ssize(rooms_)}, -1, DType::f32, group_.stream().device()));
 }

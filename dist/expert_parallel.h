@@ -16,8 +16,8 @@ class ExpertParallel {
  public:
   ExpertParallel(nn::ModuleBase& model, const Mesh& mesh);
 
-  /// Bounds the buffers while the result lives, and notes how full they get.
-  [[nodiscard]] std::unique_ptr<Override<Tensor>> bound();
+  /// Bounds the buffers while the result lives, and notes how full they get. `overlap` is the Step's option.
+  [[nodiscard]] std::unique_ptr<Override<Tensor>> bound(bool overlap);
   /// Meanwhile, after the last pass: the worst excess of each buffer on any rank, as a fraction of its size.
   /// One above 0 is an overflow.
   Tensor excess() const;
@@ -48,6 +48,7 @@ class ExpertParallel {
   /// Two for each layer: tokens sent to one rank, and pairs of a token and an expert received.
   std::vector<Room> rooms_;
   Tensor excess_;  ///< present while the buffers are bounded
+  bool overlap_ = false;
   int64_t steps_ = 0;
   int64_t generation_ = 0;
 };

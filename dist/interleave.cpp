@@ -16,6 +16,7 @@ class Pair {
  public:
   void run(int side, const std::function<void()>& pass) noexcept;
   void yield(int side);
+  bool is_finished(int side) const { return finished_[side]; }
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
   }
@@ -58,7 +59,6 @@ void Pair::run(int side, const std::function<void()>& pass) noexcept {
 }
 
 void Pair::yield(int side) {
-  if (finished_[1 - side]) return;
   give_turn(1 - side);
   await_turn(side);
 }
@@ -73,8 +73,10 @@ void interleave(const std::function<void()>& first, const std::function<void()>&
   pair.rethrow();
 }
 
+bool has_other_pass() { return running.first != nullptr && !running.first->is_finished(1 - running.second); }
+
 void yield_to_other_pass() {
-  if (const auto [pair, side] = running; pair != nullptr) pair->yield(side);
+  if (has_other_pass()) running.first->yield(running.second);
 }
 
 }  // namespace quern::dist

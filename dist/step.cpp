@@ -181,7 +181,7 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
   require(batch.inputs.size(0) >= options_.microbatches, "Step: {} samples cannot make {} microbatches",
           batch.inputs.size(0), options_.microbatches);
   ExpertParallel* experts = layout_->expert_parallel();
-  const auto bounded = experts != nullptr ? experts->bound() : nullptr;
+  const auto bounded = experts != nullptr ? experts->bound(options_.overlap) : nullptr;
   optimizer_.zero_grad();
 
   const Tensor scale = 1 / clamp(count_targets(batch), 1, std::numeric_limits<float>::max());

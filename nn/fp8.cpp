@@ -83,6 +83,7 @@ void Fp8::drop_copies() const {
   for (const auto& [storage, weight] : state_.by_storage) {
     weight->copies = {};
     weight->copied_at = {};
+    weight->offer = {};
   }
 }
 

@@ -88,23 +88,35 @@ class Embedding final : public Module {
   int64_t padding_;
 };
 
-class RmsNorm final : public Module {
+class Norm : public Module {
+ public:
+  /// Names the weight that will multiply the result, which saves FP8 a pass; see `rms_norm`.
+  void feed(const Parameter& weight) { next_ = weight; }
+
+ protected:
+  const Parameter& next() const { return next_; }
+
+ private:
+  Parameter next_;
+};
+
+class RmsNorm final : public Norm {
  public:
   explicit RmsNorm(int64_t width, double eps = 1e-6);
 
  private:
-  Tensor forward(const Tensor& x) override { return rms_norm(x, weight_, eps_); }
+  Tensor forward(const Tensor& x) override { return rms_norm(x, weight_, eps_, next()); }
 
   Parameter weight_;
   double eps_;
 };
 
-class LayerNorm final : public Module {
+class LayerNorm final : public Norm {
  public:
   explicit LayerNorm(int64_t width, double eps = 1e-5);
 
  private:
-  Tensor forward(const Tensor& x) override { return layer_norm(x, weight_, bias_, eps_); }
+  Tensor forward(const Tensor& x) override { return layer_norm(x, weight_, bias_, eps_, next()); }
 
   Parameter weight_;
   Parameter bias_;

@@ -1,13 +1,25 @@
 #include <quern/autograd/function.h>
 #include <quern/autograd/fused.h>
 #include <quern/autograd/ops/checks.h>
+#include <quern/autograd/products/precision.h>
 #include <quern/core/kernels/norm.h>
 #include <quern/core/raw.h>
 
 namespace quern {
 namespace {
 
-Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tensor& weight, const Tensor& bias) {
+void run_forward(NormSpec spec, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& y,
+                 const Tensor& next) {
+  const Precision precision = next ? Precision(next) : Precision();
+  if (!precision.is_fp8() || (x.size(1) | x.offset()) % fp8_alignment != 0)
+    return kernels::norm(spec, x, weight, bias, y);
+  const Factor copies = precision.room(Role::input, y.shape(), {true, will_record({next})}, nullptr);
+  kernels::norm_to_fp8(spec, x, weight, bias, y, copies);
+  precision.offer(y, copies);
+}
+
+Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tensor& weight, const Tensor& bias,
+                 const Tensor& next) {
   require_floating(op, input);
   require_floating(op, weight);
   require(input.rank() > 0 && weight.shape() == Shape{input.size(-1)}, "{}: the input {} does not fit the weight {}",
@@ -21,7 +33,7 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
   const Tensor rows = raw::as_rows(raw::contiguous(x));
   const Tensor scale = raw::contiguous(weight);
   const Tensor y = raw::empty_like(x);
-  kernels::norm(spec, rows, scale, bias ? raw::contiguous(bias) : Tensor(), raw::as_rows(y));
+  run_forward(spec, rows, scale, bias ? raw::contiguous(bias) : Tensor(), raw::as_rows(y), next);
 
   return record(op, {x, weight, bias}, y, [spec, x = Saved(rows), weight = Saved(scale)](const Tensor& dy, Slots dx) {
     const auto differentiate = [&](const Tensor& sums) {
@@ -54,12 +66,12 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
 
 }  // namespace
 
-Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
-  return normalize("rms_norm", {.eps = static_cast<float>(eps)}, x, weight, {});
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, const Tensor& next) {
+  return normalize("rms_norm", {.eps = static_cast<float>(eps)}, x, weight, {}, next);
 }
 
-Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
-  return normalize("layer_norm", {.eps = static_cast<float>(eps), .center = true}, x, weight, bias);
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, const Tensor& next) {
+  return normalize("layer_norm", {.eps = static_cast<float>(eps), .center = true}, x, weight, bias, next);
 }
 
 }  // namespace quern

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <quern/autograd/ops.h>
 #include <quern/autograd/pass.h>
 #include <quern/autograd/products/feed_forward.h>
@@ -49,12 +51,18 @@ class Products {
     const Tensor dy = raw::contiguous(raw::as_rows(gradient));
     if (slots[down_bias_slot]) write_bias_gradients(slots.subspan(down_bias_slot, 1), {dy.size(1)}, dy);
 
-    const auto input = [&](bool rows) { return prepare(up_, Role::input, *x_, {rows, any_wanted(up_slots)}); };
-    Factor x = *hidden_ ? x_copy_ : input(true);
+    Factor x = *hidden_ ? std::exchange(x_copy_, {}) : prepare(up_, Role::input, *x_, {true, any_wanted(up_slots)});
     const Tensor hidden = *hidden_ ? *std::exchange(hidden_, {}) : activate(x).first;
     const Factor dhidden = through_down(dy, hidden, slots);
 
-    if (any_wanted(up_slots)) up_.write_gradients(up_slots, dhidden, x.rows || x.columns ? x : input(false), starts_);
+    const auto is_parameter = [](const GradientSlot* slot) { return slot == nullptr || slot->is_leaf(); };
+    if (auto& postponed = current_pass().postponed; postponed && std::ranges::all_of(up_slots, is_parameter)) {
+      postponed->emplace_back([*this, kept = std::vector(up_slots.begin(), up_slots.end()), dhidden, x] {
+        write_up_gradients(Slots(kept), dhidden, x);
+      });
+    } else {
+      write_up_gradients(up_slots, dhidden, x);
+    }
     x = {};
     // Last, or the all-to-all that waits for it would start beside a product that has left it no multiprocessors.
     if (!slots[x_slot]) return;
@@ -98,6 +106,13 @@ class Products {
     const Tensor bias = *up_bias_ ? joined_bias({*up_bias_}, dtype_) : Tensor();
     kernels::activate(unit_, factors(x, up_.forward_factor()), bias, row_weights_, result.first, result.second);
     return result;
+  }
+
+  /// `x` is absent unless it has been prepared.
+  void write_up_gradients(Slots slots, const Factor& dhidden, const Factor& x) const {
+    if (!any_wanted(slots)) return;
+    up_.write_gradients(slots, dhidden, x.rows || x.columns ? x : prepare(up_, Role::input, *x_, {.columns = true}),
+                        starts_);
   }
 
   /// Overwrites `hidden`.

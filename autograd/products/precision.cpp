@@ -3,6 +3,7 @@
 #include <quern/autograd/products/precision.h>
 #include <quern/core/kernels/products.h>
 #include <quern/core/raw.h>
+#include <quern/core/storage.h>
 
 namespace quern {
 namespace {
@@ -11,6 +12,11 @@ namespace {
 Tensor aligned(const Tensor& x) {
   const bool fits = x.strides()[-1] == 1 && (x.offset() | x.strides()[0] | x.strides()[-2]) % 8 == 0;
   return fits ? x : raw::clone(x);
+}
+
+bool serves(const Fp8Weight::Offer& offer, const Tensor& x, Ways ways) {
+  return offer.x && offer.x.storage() == x.storage() && offer.version == x.storage()->version() &&
+         offer.x.shape() == x.shape() && x.is_contiguous() && (offer.copies.columns || !ways.columns);
 }
 
 }  // namespace
@@ -43,9 +49,16 @@ Factor Precision::prepare(Role role, const Tensor& x, Ways ways) const {
   if (weight_ && x.strides()[-1] != 1 && x.strides()[-2] == 1) {
     return transposed(prepare(role, raw::transpose(x), {ways.columns, ways.rows}));
   }
+  if (fp8_ && role == Role::input) {
+    if (const auto offer = std::exchange(weight_->offer, {}); serves(offer, x, ways)) return offer.copies;
+  }
   const Factor y = room(role, x.shape(), ways, [&] { return x; });
   if (y.scale) kernels::quantize(aligned(x), {}, 1, fp8_ ? y : Factor{.scale = y.scale});
   return y;
+}
+
+void Precision::offer(const Tensor& x, const Factor& copies) const {
+  weight_->offer = {x, x.storage()->version(), copies};
 }
 
 Factor transposed(const Factor& x) {

@@ -24,6 +24,13 @@ struct Fp8Weight {
   bool kept = false;  ///< its FP8 copies stay until it changes; a sharded one is converted at each use
   Factor copies;
   std::array<int64_t, 3> copied_at{};  ///< see Projection::factor
+
+  /// An input whose copies were written by the kernel that made it.
+  struct Offer {
+    Tensor x;
+    int64_t version = 0;
+    Factor copies;
+  } offer;
 };
 
 struct Fp8Weights {
@@ -47,6 +54,8 @@ class Precision {
   Factor room(Role role, const Shape& shape, Ways ways, const std::function<Tensor()>& plain) const;
   /// Of a matrix, or a stack of them.
   Factor prepare(Role role, const Tensor& x, Ways ways) const;
+  /// Spares the next `prepare` of an input its work, if that is of this matrix, unchanged.
+  void offer(const Tensor& x, const Factor& copies) const;
 
  private:
   std::shared_ptr<Fp8Weight> weight_;

@@ -59,6 +59,11 @@ void norm(NormSpec spec, In x, In weight, In bias, Out y) {
   output.store();
 }
 
+void norm_to_fp8(NormSpec spec, In x, In weight, In bias, Out y, Operand<Out> copies) {
+  norm(spec, x, weight, bias, y);
+  quantize(as_input(y), {}, 1, copies);
+}
+
 void norm_backward(NormSpec spec, In x, In weight, In dy, In addend, Out dx, Out sums) {
   const FloatInput input(x);
   const FloatInput weights(weight);

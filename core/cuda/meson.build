@@ -80,6 +80,7 @@ cuda_backend = static_library(
     'optimizer.cu',
     'products/groups.cu',
     'products/hopper_plan.cpp',
+    'products/norm_to_fp8.cu',
     'products/products.cpp',
     'products/quantize.cu',
     'products/units.cu',

@@ -21,6 +21,11 @@ Sublayer& add_mlp(ModuleBase& block, const char* name, const DecoderConfig& conf
   return block.add<Mlp>(name, config, config.mlp_width);
 }
 
+/// A sublayer with weights of its own multiplies its input by the first.
+void feed(Norm& norm, const Sublayer& sublayer) {
+  if (const auto own = sublayer.own_parameters(); !own.empty()) norm.feed(own.front().second);
+}
+
 class Block final : public ModuleOf<Tensor(const Tensor& x, const Context& context)> {
  public:
   Block(const DecoderConfig& config, const Dialect& names, int64_t layer, const std::shared_ptr<RotaryTable>& rotary)
@@ -28,6 +33,8 @@ class Block final : public ModuleOf<Tensor(const Tensor& x, const Context& conte
         attention_(add_attention(*this, names.attention, config, rotary)),
         mlp_norm_(add_norm(*this, names.mlp_norm, config)),
         mlp_(add_mlp(*this, names.mlp, config, layer)) {
+    feed(attention_norm_, attention_);
+    feed(mlp_norm_, mlp_);
     declare_capturable();
   }
 
@@ -37,9 +44,9 @@ class Block final : public ModuleOf<Tensor(const Tensor& x, const Context& conte
     return mlp_(mlp_norm_(attended), attended, context);
   }
 
-  Module& attention_norm_;
+  Norm& attention_norm_;
   Sublayer& attention_;
-  Module& mlp_norm_;
+  Norm& mlp_norm_;
   Sublayer& mlp_;
 };
 

@@ -18,7 +18,7 @@ Dialect Dialect::of(const DecoderConfig& config) {
           .mlp_out = "c_proj."};
 }
 
-Module& add_norm(ModuleBase& owner, const std::string& name, const DecoderConfig& config) {
+Norm& add_norm(ModuleBase& owner, const std::string& name, const DecoderConfig& config) {
   if (config.family == Family::gpt2) return owner.add<LayerNorm>(name, config.width, config.norm_eps);
   return owner.add<RmsNorm>(name, config.width, config.norm_eps);
 }

@@ -21,7 +21,7 @@ struct Dialect {
   static Dialect of(const DecoderConfig& config);
 };
 
-Module& add_norm(ModuleBase& owner, const std::string& name, const DecoderConfig& config);
+Norm& add_norm(ModuleBase& owner, const std::string& name, const DecoderConfig& config);
 LinearSpec input_projection(const DecoderConfig& config, bool bias);
 /// One that writes to the residual stream.
 LinearSpec output_projection(const DecoderConfig& config, bool bias);

@@ -5,6 +5,7 @@
 #include <quern/autograd/products/precision.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/kernels/products.h>
+#include <quern/core/trace.h>
 
 #include "op_case.h"
 
@@ -145,6 +146,22 @@ TEST_P(Fp8Op, IsUnchangedByRecomputingHiddenValues) {
   }
 }
 
+TEST_F(Fp8, ANormsCopiesSaveAPassUnlessItsResultIsChanged) {
+  const auto conversions = [](const std::function<Tensor(const Tensor&)>& change) {
+    const auto op = [&](const Tensors& t) { return linear(change(rms_norm(t[0], t[2], 1e-5, t[1])), t[1]); };
+    const Trace trace;
+    differentiate({"", {{40, 48}, {32, 48}, {48}}, op}, default_device(), true);
+    return std::ranges::count(trace.events(), "quantize", &TraceEvent::name);
+  };
+  const auto in_place = [](const Tensor& y) {
+    raw::fill(y, 1);
+    return y;
+  };
+  const auto unchanged = conversions([](const Tensor& y) { return y; });
+  EXPECT_EQ(conversions([](const Tensor& y) { return y * 2; }), unchanged + 1);
+  EXPECT_EQ(conversions(in_place), unchanged + 1);
+}
+
 Tensor ids_like(const Tensor& x, const Shape& shape, int32_t limit) {
   return raw::move_to(random_ids(shape, 1, -1, limit), x.device());
 }
@@ -169,6 +186,10 @@ std::vector<Fp8Case> cases() {
       {"gelu_mlp",
        {x, down, {208}, up, {144}},
        [](X t) { return gelu_mlp(t[0], t[1], t[2], t[3], t[4], {.transposed = true}); }},
+      {"rms_norm_first", {x, up, {144}}, [](X t) { return linear(rms_norm(t[0], t[2], 1e-5, t[1]), t[1]); }},
+      {"layer_norm_first",
+       {{45, 1168}, {208, 1168}, {1168}, {1168}},
+       [](X t) { return linear(layer_norm(t[0], t[2], t[3], 1e-5, t[1]), t[1]); }},
       {"experts", {x, up, up, down, up, up, down, up, up, down}, three_experts},
       {"odd_head",
        {x, {203, 144}},

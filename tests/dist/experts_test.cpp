@@ -183,6 +183,22 @@ TEST_F(SpreadExperts, EachAllToAllHasThePartnersWorkBeforeItsFirstUse) {
   }
 }
 
+TEST_F(SpreadExperts, ABackwardWithNoPartnerFindsWeightsGradientsDuringItsAllToAll) {
+  for (const bool overlap : {false, true}) {
+    Training training(job(), mixture(R"("num_hidden_layers": 3)"),
+                      {.shard = {.ep = 2}, .step = {1, overlap, GraphMode::none}});
+    training.train_on(tokens(1));
+    const Trace trace;
+    training.train_on(tokens(1));
+    std::string order;
+    for (const TraceEvent& event : trace.events()) {
+      const std::map<std::string, std::string> letters{{"all_to_all", "a"}, {"product_by_group", "w"}};
+      if (letters.contains(event.name)) order += letters.at(event.name);
+    }
+    EXPECT_EQ(order, overlap ? "aaaaaaawawawawawaw" : "aaaaaaawwaawwaawwa");
+  }
+}
+
 TEST_F(SpreadExperts, AreRefusedWhereEpDoesNotFit) {
   EXPECT_TRUE(fails_with("ep 2 does not divide the 3 experts",
                          [] { Training(job(), mixture(R"("num_experts": 3)"), {.shard = {.ep = 2}}); }));

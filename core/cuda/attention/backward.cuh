@@ -7,84 +7,9 @@
 #include <limits>
 #include <numbers>
 
-#include <quern/core/cuda/attention/slabs.cuh>
+#include <quern/core/cuda/attention/walk.cuh>
 
 namespace quern::cuda::hopper {
-
-constexpr int tile_keys = 128;
-/// As many as leave the same registers for either size of head.
-template <int dim>
-constexpr int tile_queries = 8192 / dim;
-
-/// What a tile needs of each query besides its rows.
-template <int dim>
-struct QueryStats {
-  float log_sums[tile_queries<dim>];  ///< to base 2, and infinite past the sequence's end
-  float products[tile_queries<dim>];  ///< of y and its gradient
-};
-
-/// 64 by 64 of the queries' gradient, as the warps and lanes hold it.
-using QuerySums = std::array<std::array<std::array<float4, warp_size>, 8>, warpgroup / warp_size>;
-
-/// [batch, seq, heads * dim].
-struct Heads {
-  BFloat16* data;
-  int64_t sample_stride;
-  int64_t token_stride;
-
-  QUERN_DEVICE BFloat16* at(int sample, int token, int column) const {
-    return data + sample * sample_stride + token * token_stride + column;
-  }
-};
-
-template <int dim>
-struct Backward {
-  CUtensorMap q, k, v, dy;
-  QueryStats<dim>* stats;  ///< [batch, heads, query tiles]
-  QuerySums* sums;         ///< [batch, heads, query tiles, 2], whose halves are rows if dim is 64, and else columns
-  Heads dk, dv;
-  int seq, key_heads, group, key_tiles, query_tiles;
-  float scale;
-  int variant;
-};
-
-/// A block's way through the tiles. It takes an early tile of keys and then as late a one, so all blocks work equally
-/// long. It goes down the queries and then up, so those that start together meet the same ones in the cache.
-template <int dim>
-class Walk {
- public:
-  QUERN_DEVICE explicit Walk(const Backward<dim>& problem)
-      : problem_(problem), key_tile_(static_cast<int>(blockIdx.x)), query_tile_(problem.query_tiles - 1) {}
-
-  QUERN_DEVICE bool done() const { return key_tile_ < 0; }
-  QUERN_DEVICE int key() const { return key_tile_ * tile_keys; }
-  QUERN_DEVICE int query() const { return query_tile_ * tile_queries<dim>; }
-  QUERN_DEVICE int key_head() const { return static_cast<int>(blockIdx.y); }
-  QUERN_DEVICE int head() const { return key_head() * problem_.group + member_; }
-  QUERN_DEVICE int sample() const { return static_cast<int>(blockIdx.z); }
-  QUERN_DEVICE int64_t tile() const {
-    return (sample() * problem_.key_heads * problem_.group + head()) * int64_t{problem_.query_tiles} + query_tile_;
-  }
-
-  /// Returns whether the keys stay.
-  QUERN_DEVICE bool advance() {
-    if (++member_ < problem_.group) return true;
-    member_ = 0;
-    const bool early = key_tile_ == static_cast<int>(blockIdx.x);
-    query_tile_ += early ? -1 : 1;
-    if (query() >= key() && query_tile_ < problem_.query_tiles) return true;
-    const int late = problem_.key_tiles - 1 - key_tile_;
-    key_tile_ = late > key_tile_ ? late : -1;
-    query_tile_ = key() / tile_queries<dim>;
-    return false;
-  }
-
- private:
-  const Backward<dim>& problem_;
-  int key_tile_;
-  int query_tile_;
-  int member_ = 0;
-};
 
 template <int dim>
 struct BackwardShared {
@@ -200,6 +125,26 @@ QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShare
   }
 }
 
+/// One warp's part, through the copy engine. The warp takes turns with `rooms` such as `staging`.
+template <int rooms>
+QUERN_DEVICE void add_to(QuerySums::value_type& sums, const Sums<slab>& dq, QuerySums::value_type& staging) {
+  const unsigned lane = threadIdx.x % warp_size;
+  cute::tma_store_wait<rooms - 1>();
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) staging[i][lane] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+  cutlass::arch::fence_view_async_shared();
+  __syncwarp();
+  if (lane == 0) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                 :
+                 : "l"(__cvta_generic_to_global(&sums)), "r"(cute::cast_smem_ptr_to_uint(&staging)), "n"(sizeof staging)
+                 : "memory");
+    cute::tma_store_arrive();
+  }
+  __syncwarp();
+}
+
 /// This warpgroup also loads: once a step's scores are handed over, no one reads the stage of the step before.
 template <int dim>
 QUERN_DEVICE void differentiate_queries(const Backward<dim>& problem, BackwardShared<dim>& shared) {
@@ -251,29 +196,7 @@ QUERN_DEVICE void differentiate_queries(const Backward<dim>& problem, BackwardSh
         cute::warpgroup_wait<0>();
         fence(dq);
         if (half == 1) shared.taken[from.stage].arrive();
-        auto& sums = problem.sums[2 * walk.tile() + half][warp];
-        if (problem.variant & 1) {
-          auto& staging = shared.staging[dim == slab ? 0 : half][warp];
-          cute::tma_store_wait<dim / slab - 1>();
-          __syncwarp();
-#pragma unroll
-          for (int i = 0; i < 8; ++i)
-            staging[i][threadIdx.x % warp_size] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
-          cutlass::arch::fence_view_async_shared();
-          __syncwarp();
-          if (threadIdx.x % warp_size == 0) {
-            asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-                         :
-                         : "l"(&sums), "r"(cute::cast_smem_ptr_to_uint(&staging)), "n"(sizeof staging)
-                         : "memory");
-            cute::tma_store_arrive();
-          }
-          __syncwarp();
-        } else if (problem.variant == 0) {
-#pragma unroll
-          for (int i = 0; i < 8; ++i)
-            atomicAdd(&sums[i][threadIdx.x % warp_size], {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]});
-        }
+        add_to<dim / slab>(problem.sums[2 * walk.tile() + half][warp], dq, shared.staging[half % (dim / slab)][warp]);
       }
       from.advance();
     } while (walk.advance());

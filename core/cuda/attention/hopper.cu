@@ -1,6 +1,4 @@
 // The passes before and after the kernel of backward.cuh, and the choice between it and cuDNN.
-#include <cstdlib>
-
 #include <quern/core/cuda/attention/backward.cuh>
 #include <quern/core/cuda/attention/hopper.h>
 
@@ -84,12 +82,8 @@ Heads heads_of(const View<Byte>& x) {
   return {const_cast<BFloat16*>(x.template data<BFloat16>()), x.strides[0], x.strides[1]};
 }
 
-int variant() {
-  const char* text = std::getenv("QV");
-  return text ? std::atoi(text) : 0;
-}
-
 /// cuDNN is slower at each tile, but its blocks are shorter, so it wins where ours would leave much of the GPU idle.
+/// Where no heads share keys they are about as long, and half a GPU of them is latency either way.
 bool fills_the_gpu(int64_t blocks, int64_t group) {
   const int64_t slots = round_up(blocks, properties().multiProcessorCount);
   return 3 * blocks >= 2 * slots || (group == 1 && blocks < slots / 2);
@@ -110,7 +104,7 @@ bool attention_backward(const AttentionInputs& inputs, const In& y, const In& st
     return x.shape[3] == q.shape[3] && has_heads_side_by_side(x) && can_describe(as_matrices(x));
   };
   constexpr unsigned max_blocks_deep = 65535;
-  if (variant() == 8 || !spec.causal || spec.dropout.probability > 0 || starts || settings().deterministic ||
+  if (!spec.causal || spec.dropout.probability > 0 || starts || settings().deterministic ||
       (q.shape[3] != slab && q.shape[3] != 2 * slab) || std::max(blocks.y, blocks.z) > max_blocks_deep ||
       !std::ranges::all_of(std::array{q, k, v, dy, as_input(dq), as_input(dk), as_input(dv)}, suits) ||
       !fills_the_gpu(int64_t{blocks.x} * blocks.y * blocks.z, heads / key_heads))
@@ -132,8 +126,7 @@ bool attention_backward(const AttentionInputs& inputs, const In& y, const In& st
                                 heads / key_heads,
                                 key_tiles,
                                 query_tiles,
-                                spec.scale,
-                                variant()};
+                                spec.scale};
     const dim3 slabs(heads * query_tiles * (tile_queries<dim> / slab), batch);
     prepare_kernel<dim><<<slabs, block_size, 0, stream()>>>(heads_of(y), heads_of(dy), stats.data<float>(), heads, seq,
                                                             problem.stats, problem.sums);

@@ -19,6 +19,7 @@ struct Patch {
   static constexpr int strip_rows = 128;
   static constexpr int strip_columns = 64;
   static constexpr int across = strip_columns / size;
+  static constexpr int warp_rows = warp_size / across * size;
 
   int64_t row;
   int64_t column;
@@ -70,8 +71,7 @@ struct Runs {
 
   QUERN_DEVICE static void write(T* to, int count, const Run& run) {
     if constexpr (whole) {
-      if (count > 0)
-        __stwb(reinterpret_cast<uint4*>(to), {run.words[0], run.words[1], run.words[2], run.words[3]});
+      if (count > 0) __stwb(reinterpret_cast<uint4*>(to), {run.words[0], run.words[1], run.words[2], run.words[3]});
     } else {
       store(to, count, run);
     }
@@ -180,7 +180,7 @@ class PatchWriter {
         return __byte_perm(two_rows(r), two_rows(r + 2), c % 2 == 0 ? 0x5410 : 0x7632);
       };
       __stwb(reinterpret_cast<uint2*>(target_.columns + (column_ + c) * target_.height + patch_.row),
-                   {four_rows(0), four_rows(4)});
+             {four_rows(0), four_rows(4)});
     }
   }
 

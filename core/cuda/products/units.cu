@@ -62,7 +62,7 @@ void activate_backward(Unit unit, Factors<In> factors, In weights, In hidden, Op
                        Out dbias, Out dweights) {
   const int64_t rows = hidden.shape[0];
   const int64_t width = hidden.shape[1] / parts_of(unit);
-  const int64_t warps_down = ceil_div(rows, rows_per_warp);
+  const int64_t warps_down = ceil_div(rows, Patch::warp_rows);
   const int64_t strips_across = ceil_div(width, Patch::strip_columns);
   const BackwardArguments arguments{width,
                                     weights.data<float>(),

@@ -26,8 +26,6 @@ struct BackwardArguments {
   int64_t all_rows;
 };
 
-constexpr int64_t rows_per_warp = warp_size / Patch::across * Patch::size;
-
 template <class U, class Runs>
 QUERN_DEVICE U::Parts element_of(const Runs& runs, int i) {
   typename U::Parts parts;
@@ -138,8 +136,8 @@ struct ActivateBackward : BackwardArguments {
  private:
   QUERN_DEVICE void store_bias_partials(const Patch& patch, Values sums) const {
     sum_lanes(sums, Patch::across, warp_size);
-    const int count = patch.row % rows_per_warp == 0 ? patch.count(0) : 0;
-    store(bias_partials + patch.row / rows_per_warp * width + patch.column, count, Runs<float, false>::round(sums));
+    const int count = patch.row % Patch::warp_rows == 0 ? patch.count(0) : 0;
+    store(bias_partials + patch.row / Patch::warp_rows * width + patch.column, count, Runs<float, false>::round(sums));
   }
 };
 
