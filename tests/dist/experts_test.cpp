@@ -185,7 +185,7 @@ TEST_F(SpreadExperts, EachAllToAllHasThePartnersWorkBeforeItsFirstUse) {
 
 TEST_F(SpreadExperts, ABackwardWithNoPartnerFindsWeightsGradientsDuringItsAllToAll) {
   for (const bool overlap : {false, true}) {
-    Training training(job(), mixture(R"("num_hidden_layers": 3)"),
+    Training training(job(), mixture(R"("num_hidden_layers": 3, "num_experts_per_tok": 4)"),
                       {.shard = {.ep = 2}, .step = {1, overlap, GraphMode::none}});
     training.train_on(tokens(1));
     const Trace trace;
