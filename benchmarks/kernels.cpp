@@ -14,7 +14,7 @@
 namespace quern::benchmarks {
 namespace {
 
-constexpr double seconds_for_each = 0.15;
+constexpr double seconds_for_each = 0.1;
 /// Of one replay, beside which the cost of starting it is small.
 constexpr double least_replay_seconds = 1e-3;
 

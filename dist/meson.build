@@ -1,7 +1,10 @@
-subdir('checkpoint')
-
-dist_sources = checkpoint_sources + files(
+dist_sources = files(
   'channel.cpp',
+  'checkpoint/folder.cpp',
+  'checkpoint/index.cpp',
+  'checkpoint/load.cpp',
+  'checkpoint/save.cpp',
+  'checkpoint/snapshot.cpp',
   'comm/agreement.cpp',
   'comm/library_communicator.cpp',
   'comm/modelled_communicator.cpp',

@@ -84,6 +84,7 @@ nn::Batch Trainer::batch_of(std::optional<Prefetcher>& prefetcher, const Samples
                        mesh.size(dist::Mesh::data_axes()));
   }
   const HostBatch host = prefetcher->batch(index);
+  const StreamScope scope(Stream::named("upload", world().device()));  // beside the step before
   const auto on_device = [&](const std::vector<int32_t>& values) {
     return values.empty() ? Tensor() : Tensor::from_ints(values, {samples(), config().data.seq_len}, world().device());
   };

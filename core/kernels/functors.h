@@ -90,11 +90,11 @@ struct Gelu {
 struct GeluTanh {
   static constexpr float linear = 2 * 0.79788456F;
   static constexpr float cubic = linear * 0.044715F;
-  QUERN_PORTABLE static float gate(float x) { return math::sigmoid(x * (linear + cubic * x * x)); }
+  QUERN_PORTABLE static float gate(float x) { return math::sigmoid(x * (linear + cubic * (x * x))); }
   QUERN_PORTABLE float operator()(float x) const { return x * gate(x); }
   QUERN_PORTABLE static float slope(float x) {
     const float s = gate(x);
-    return s + x * s * (1 - s) * (linear + 3 * cubic * x * x);
+    return s + x * s * (1 - s) * (linear + 3 * cubic * (x * x));
   }
 };
 

@@ -64,8 +64,8 @@ auto with_unit(Unit unit, F function) {
 
 constexpr int64_t parts_of(Unit unit) { return unit == Unit::swiglu ? SwigluUnit::parts : GeluUnit::parts; }
 
-// In these two, `weights`, optional, is an f32 for each row, which multiplies the unit's value. All but the factors is
-// contiguous. Without b, a is the product itself.
+// In these two, a GELU may have a bias, and a SwiGLU `weights`: an f32 for each row, which multiplies its value. Only
+// a SwiGLU has groups. All but the factors is contiguous. Without b, a is the product itself.
 
 /// hidden = the product plus the bias, and y = the unit of that. `hidden` is absent if b is.
 QUERN_KERNEL(activate, Unit unit, Factors<In> factors, In bias, In weights, Out hidden, Operand<Out> y)

@@ -47,6 +47,7 @@ template <int dim>
 QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShared<dim>& shared) {
   using Shared = BackwardShared<dim>;
   constexpr int queries = tile_queries<dim>;
+  constexpr float hidden = -std::numeric_limits<float>::infinity();
   using Keys = SharedFactor<Major::K, tile_keys>;
   const int top = __shfl_sync(whole_warp, (threadIdx.x / warpgroup - 1) * slab, 0);
   const float scale = problem.scale * std::numbers::log2e_v<float>;
@@ -70,13 +71,20 @@ QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShare
         const int lead = key + row_of_sum(0) - walk.query() - column_of_sum(0);
 #pragma unroll
         for (int i = 0; i < queries / 2; ++i) {
-          if (lead > i / 4 * 8 + i % 2 - i / 2 % 2 * 8) p[i] = -std::numeric_limits<float>::infinity();
+          if (lead > i / 4 * 8 + i % 2 - i / 2 % 2 * 8) p[i] = hidden;
         }
       }
       const auto of_query = [](const float* values, int i) {
         const float2 pair = reinterpret_cast<const float2*>(values)[threadIdx.x % 4 + i / 4 * 4];
         return i % 2 == 0 ? pair.x : pair.y;
       };
+      if (problem.starts && stats.first_keys[queries - 1] > static_cast<float>(key)) {
+        const auto row = static_cast<float>(key + row_of_sum(0));
+#pragma unroll
+        for (int i = 0; i < queries / 2; ++i) {
+          if ((i / 2 % 2 == 0 ? row : row + 8) < of_query(stats.first_keys, i)) p[i] = hidden;
+        }
+      }
       RegisterFactor<queries> probabilities;
 #pragma unroll
       for (int first = 0; first < queries / 2; first += 8) {

@@ -282,8 +282,12 @@ void attention_backward(AttentionSpec spec, In step, In starts, In q, In k, In v
                         Out dv) {
   const AttentionInputs inputs{spec, step, starts, q, k, v};
   note_duration(q, 9);
-  if (hopper::attention_backward(inputs, y, stats, dy, dq, dk, dv)) return;
-  const auto segments = run(inputs, {q, k, v, y, stats, dy, as_input(dq), as_input(dk), as_input(dv)});
+  std::optional<Segments> segments;
+  if (!hopper::attention_backward(inputs, y, stats, dy, dq, dk, dv)) {
+    segments = run(inputs, {q, k, v, y, stats, dy, as_input(dq), as_input(dk), as_input(dv)});
+  } else if (starts) {
+    segments = make_segments(starts, {});
+  }
   if (segments) redo_short_documents(*segments, inputs, y, dy, dq, dk, dv);
 }
 

@@ -20,8 +20,10 @@ struct Queries {
 };
 
 template <int dim>
-__global__ void __launch_bounds__(block_size) prepare_kernel(Heads y, Heads dy, const float* log_sums, int heads,
-                                                             int seq, QueryStats<dim>* stats, QuerySums* sums) {
+__global__ void __launch_bounds__(block_size)
+    prepare_kernel(const __grid_constant__ Backward<dim> problem, Heads y, Heads dy, const float* log_sums) {
+  const int heads = problem.key_heads * problem.group;
+  const int seq = problem.seq;
   constexpr int lanes = block_size / slab;
   constexpr int n = pack_size<BFloat16>;
   const Queries own(heads);
@@ -40,13 +42,17 @@ __global__ void __launch_bounds__(block_size) prepare_kernel(Heads y, Heads dy, 
   }
   for (int distance = 1; distance < lanes; distance *= 2) product += __shfl_xor_sync(whole_warp, product, distance);
   if (threadIdx.x % lanes == 0) {
-    QueryStats<dim>& tile = stats[own.index / tile_queries<dim>];
-    tile.products[query % tile_queries<dim>] = product;
-    tile.log_sums[query % tile_queries<dim>] =
-        query < seq ? log_sums[(int64_t{own.sample} * heads + own.head) * seq + query] * std::numbers::log2e_v<float>
-                    : std::numeric_limits<float>::infinity();
+    const int64_t token = int64_t{own.sample} * seq + min(query, seq - 1);
+    // With documents, cuDNN's forward has left them token by token.
+    const float log_sum = log_sums[problem.starts ? token * heads + own.head
+                                                  : token + (own.sample * int64_t{heads - 1} + own.head) * seq];
+    QueryStats<dim>& tile = problem.stats[own.index / tile_queries<dim>];
+    const int at = query % tile_queries<dim>;
+    tile.log_sums[at] = query < seq ? log_sum * std::numbers::log2e_v<float> : std::numeric_limits<float>::infinity();
+    tile.products[at] = product;
+    tile.first_keys[at] = problem.starts ? static_cast<float>(problem.starts[token]) : 0;
   }
-  auto* zeroed = reinterpret_cast<float4*>(sums + own.index / slab * (dim / slab));
+  auto* zeroed = reinterpret_cast<float4*>(problem.sums + own.index / slab * (dim / slab));
 #pragma unroll
   for (int i = 0; i < slab * dim / 4; i += block_size) zeroed[i + threadIdx.x] = {};
 }
@@ -103,9 +109,9 @@ bool attention_backward(const AttentionInputs& inputs, const In& y, const In& st
   const auto suits = [&](const In& x) {
     return x.shape[3] == q.shape[3] && has_heads_side_by_side(x) && can_describe(as_matrices(x));
   };
-  constexpr unsigned max_blocks_deep = 65535;
-  if (!spec.causal || spec.dropout.probability > 0 || starts || settings().deterministic ||
-      (q.shape[3] != slab && q.shape[3] != 2 * slab) || std::max(blocks.y, blocks.z) > max_blocks_deep ||
+  constexpr unsigned max_blocks = 65535;  // which also keeps positions exact as floats
+  if (!spec.causal || spec.dropout.probability > 0 || settings().deterministic ||
+      (q.shape[3] != slab && q.shape[3] != 2 * slab) || std::max({blocks.x, blocks.y, blocks.z}) > max_blocks ||
       !std::ranges::all_of(std::array{q, k, v, dy, as_input(dq), as_input(dk), as_input(dv)}, suits) ||
       !fills_the_gpu(int64_t{blocks.x} * blocks.y * blocks.z, heads / key_heads))
     return false;
@@ -119,6 +125,7 @@ bool attention_backward(const AttentionInputs& inputs, const In& y, const In& st
                                 describe(as_matrices(dy)),
                                 scratch<QueryStats<dim>>(tiles),
                                 scratch<QuerySums>(2 * tiles),
+                                starts.data<int32_t>(),
                                 heads_of(dk),
                                 heads_of(dv),
                                 seq,
@@ -128,8 +135,7 @@ bool attention_backward(const AttentionInputs& inputs, const In& y, const In& st
                                 query_tiles,
                                 spec.scale};
     const dim3 slabs(heads * query_tiles * (tile_queries<dim> / slab), batch);
-    prepare_kernel<dim><<<slabs, block_size, 0, stream()>>>(heads_of(y), heads_of(dy), stats.data<float>(), heads, seq,
-                                                            problem.stats, problem.sums);
+    prepare_kernel<dim><<<slabs, block_size, 0, stream()>>>(problem, heads_of(y), heads_of(dy), stats.data<float>());
     constexpr size_t shared_bytes = sizeof(BackwardShared<dim>);
     static_assert(shared_bytes <= 227 * 1024);
     check(cudaFuncSetAttribute(backward_kernel<dim>, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));

@@ -13,8 +13,9 @@ constexpr int tile_queries = 8192 / dim;
 /// What a tile needs of each query besides its rows.
 template <int dim>
 struct QueryStats {
-  float log_sums[tile_queries<dim>];  ///< to base 2, and infinite past the sequence's end
-  float products[tile_queries<dim>];  ///< of y and its gradient
+  float log_sums[tile_queries<dim>];    ///< to base 2, and infinite past the sequence's end
+  float products[tile_queries<dim>];    ///< of y and its gradient
+  float first_keys[tile_queries<dim>];  ///< where its document starts
 };
 
 /// 64 by 64 of the queries' gradient, as the warps and lanes hold it.
@@ -36,6 +37,7 @@ struct Backward {
   CUtensorMap q, k, v, dy;
   QueryStats<dim>* stats;  ///< [batch, heads, query tiles]
   QuerySums* sums;         ///< [batch, heads, query tiles, 2], whose halves are rows if dim is 64, and else columns
+  const int32_t* starts;   ///< null without documents
   Heads dk, dv;
   int seq, key_heads, group, key_tiles, query_tiles;
   float scale;
@@ -47,7 +49,7 @@ template <int dim>
 class Walk {
  public:
   QUERN_DEVICE explicit Walk(const Backward<dim>& problem)
-      : problem_(problem), key_tile_(static_cast<int>(blockIdx.x)), query_tile_(problem.query_tiles - 1) {}
+      : problem_(problem), key_tile_(static_cast<int>(blockIdx.x)), end_tile_(find_end()), query_tile_(end_tile_ - 1) {}
 
   QUERN_DEVICE bool done() const { return key_tile_ < 0; }
   QUERN_DEVICE int key() const { return key_tile_ * tile_keys; }
@@ -65,16 +67,31 @@ class Walk {
     member_ = 0;
     const bool early = key_tile_ == static_cast<int>(blockIdx.x);
     query_tile_ += early ? -1 : 1;
-    if (query() >= key() && query_tile_ < problem_.query_tiles) return true;
+    if (query() >= key() && query_tile_ < end_tile_) return true;
     const int late = problem_.key_tiles - 1 - key_tile_;
     key_tile_ = late > key_tile_ ? late : -1;
     query_tile_ = key() / tile_queries<dim>;
+    if (!done()) end_tile_ = find_end();
     return false;
   }
 
  private:
+  /// Of the tiles of queries that see any of these keys. The whole warp looks.
+  QUERN_DEVICE int find_end() const {
+    if (!problem_.starts) return problem_.query_tiles;
+    const int32_t* starts = problem_.starts + int64_t{sample()} * problem_.seq;
+    int end = 0;
+#pragma unroll 1
+    for (int tile = key() / tile_queries<dim> + threadIdx.x % warp_size; tile < problem_.query_tiles;
+         tile += warp_size) {
+      if (__ldg(starts + tile * tile_queries<dim>) < key() + tile_keys) end = tile + 1;
+    }
+    return __reduce_max_sync(whole_warp, end);
+  }
+
   const Backward<dim>& problem_;
   int key_tile_;
+  int end_tile_;
   int query_tile_;
   int member_ = 0;
 };

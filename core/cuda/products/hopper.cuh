@@ -7,8 +7,6 @@
 #include <quern/core/cuda/products/patch.cuh>
 #include <quern/core/cuda/warpgroups.cuh>
 
-#define VARIANT 0
-
 namespace quern::cuda::hopper {
 
 constexpr int multipliers = 2 * warpgroup;
@@ -174,7 +172,6 @@ QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int ro
       auto sums = cute::partition_fragment_C(mma, cute::take<0, 2>(TileShape{}));
       cute::clear(sums);
       cute::warpgroup_fence_operand(sums);
-#if VARIANT == 0
 #pragma unroll 1
       for (; k < end; k += A::depth, at.advance()) {
         shared.full[at.stage].wait(at.phase);
@@ -188,30 +185,9 @@ QUERN_DEVICE void multiply_tiles(const Plan& plan, const AllTiles& tiles, int ro
         shared.empty[at.stage].arrive(lane, lane < cluster_size);
       }
       cute::warpgroup_fence_operand(sums);
-#else
-      int reading = -1;
-#pragma unroll 1
-      for (; k < end; k += A::depth, at.advance()) {
-        shared.full[at.stage].wait(at.phase);
-        cute::warpgroup_arrive();
-        cute::gemm(mma, a(_, _, 0, at.stage), b(_, _, 0, at.stage), sums);
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
-        shared.empty[reading].arrive(lane, lane < cluster_size && reading >= 0);
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int step = 1; step < cute::size<2>(a); ++step)
-          cute::gemm(mma, a(_, _, step, at.stage), b(_, _, step, at.stage), sums);
-        cute::warpgroup_commit_batch();
-        reading = at.stage;
-      }
-      cute::warpgroup_wait<0>();
-      cute::warpgroup_fence_operand(sums);
-      if (reading >= 0) shared.empty[reading].arrive(lane, lane < cluster_size);
-#endif
       if (own.row >= rows) continue;
       if constexpr (Ending::sweepers > 0) {
-        ending.hand_over(sums, scale, own, rows, plan.k / A::depth, shared.ending, turn);
+        shared.ending.put(sums, scale, turn);
       } else {
         ending(sums, scale, own, rows, first);
       }
@@ -230,7 +206,7 @@ __global__ void __cluster_dims__(cluster_size, 1, 1) __launch_bounds__(threads_f
   if (threadIdx.x == 0) {
     for (auto& barrier : shared.full) barrier.init(1);
     for (auto& barrier : shared.empty) barrier.init(cluster_size * multipliers / warp_size);
-    if constexpr (Ending::sweepers > 0) ending.prepare(plan.k / A::depth, shared.ending);
+    if constexpr (Ending::sweepers > 0) shared.ending.init();
     cutlass::arch::fence_barrier_init();
   }
   const int rows = plan.starts && !Ending::by_group ? plan.starts[plan.groups] : plan.m;
@@ -244,7 +220,7 @@ __global__ void __cluster_dims__(cluster_size, 1, 1) __launch_bounds__(threads_f
     multiply_tiles<A, B>(plan, tiles, rows, ending, shared);
   } else if constexpr (Ending::sweepers > 0) {
     cutlass::arch::warpgroup_reg_alloc<160>();
-    ending.sweep_tiles(tiles, rows, plan.k / A::depth, shared.ending);
+    ending.sweep_tiles(tiles, rows, shared.ending);
   }
   cute::cluster_sync();  // the other block may still be signalling this one's barriers
 }

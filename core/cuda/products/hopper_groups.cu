@@ -6,7 +6,6 @@ namespace {
 
 struct Store {
   static constexpr int parts = 1;
-  static constexpr int steps_per_strip = 0;
   int64_t width;
   BFloat16* y;
 

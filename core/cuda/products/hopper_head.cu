@@ -46,7 +46,6 @@ __global__ void __launch_bounds__(block_size)
 
 struct Exponentiate {
   static constexpr int parts = 1;
-  static constexpr int steps_per_strip = 0;
   int64_t width;
   int64_t rows;
   const float* shifts;

@@ -13,6 +13,21 @@ struct Handover {
   std::array<std::array<uint4, tile_columns / Patch::size>, tile_rows> tile;
   cutlass::arch::ClusterBarrier handed, taken;
 
+  QUERN_DEVICE void init() {
+    handed.init(multipliers);
+    taken.init(Patch::threads);
+  }
+
+  template <class Sums>
+  QUERN_DEVICE void put(const Sums& sums, float scale, Cursor<1>& turn) {
+    taken.wait(turn.phase ^ 1U);
+#pragma unroll
+    for (int first = 0; first < cute::size(sums); first += 8)
+      store_sums(make_pack<BFloat16>([&](int i) { return sums(first + i) * scale; }), tile.data(), first / 8);
+    handed.arrive();
+    turn.advance();
+  }
+
   /// Row `r` of this thread's patch in a strip.
   QUERN_DEVICE WholeRuns::Run run(int strip, int r) const {
     const uint4 bits = tile[Patch::row_in_strip() + r][strip * Patch::across + (threadIdx.x % Patch::across ^ r)];
@@ -30,62 +45,28 @@ struct Swept {
   static constexpr int max_terms = std::numeric_limits<int>::max();
   Sweep sweep;
 
-  // `steps` are those of a tile's product.
-
-  QUERN_DEVICE static void prepare(int steps, Handover& handover) {
-    handover.handed.init(multipliers);
-    handover.taken.init(sweepers + (is_helped(steps) ? multipliers : 0));
-  }
-
-  template <class Sums>
-  QUERN_DEVICE void hand_over(const Sums& sums, float scale, const Tile& own, int rows, int steps, Handover& handover,
-                              Cursor<1>& turn) const {
-    handover.taken.wait(turn.phase ^ 1U);
-#pragma unroll
-    for (int first = 0; first < cute::size(sums); first += 8)
-      store_sums(make_pack<BFloat16>([&](int i) { return sums(first + i) * scale; }), handover.tile.data(), first / 8);
-    handover.handed.arrive();
-    if (is_helped(steps)) {
-      handover.handed.wait(turn.phase);
-      sweep_strip(own, rows, strips - static_cast<int>(threadIdx.x / warpgroup), handover);
-      handover.taken.arrive();
-    }
-    turn.advance();
-  }
-
-  QUERN_DEVICE void sweep_tiles(const Tiles<parts, by_group>& tiles, int rows, int steps, Handover& handover) const {
-    const int count = strips - (is_helped(steps) ? multipliers / warpgroup : 0);
+  QUERN_DEVICE void sweep_tiles(const Tiles<parts, by_group>& tiles, int rows, Handover& handover) const {
+    constexpr int strips = tile_columns / parts / slab;
+    const int step = static_cast<int>(gridDim.x / cluster_size);
     Cursor<1> turn;
-    for (int index = blockIdx.x / cluster_size; index < tiles.count(); index += gridDim.x / cluster_size) {
+    for (int index = blockIdx.x / cluster_size; index < tiles.count(); index += step) {
       const Tile own = tiles[index];
       if (own.row >= rows) continue;
-      prefetch_strip(own, rows, 0);
-      for (int strip = count; strip < strips; ++strip) prefetch_strip(own, rows, strip);
+      const auto prefetch_strip = [&](const Tile& tile, int strip) {
+        const int row = tile.row + static_cast<int>(threadIdx.x % sweepers);
+        if (row < rows && tile.column + strip * slab < sweep.width) sweep.prefetch_row(row, tile.column + strip * slab);
+      };
+      prefetch_strip(own, 0);
       handover.handed.wait(turn.phase);
 #pragma unroll 1
-      for (int strip = 0; strip < count; ++strip) {
-        if (strip + 1 < count) prefetch_strip(own, rows, strip + 1);
-        sweep_strip(own, rows, strip, handover);
+      for (int strip = 0; strip < strips; ++strip) {
+        if (strip + 1 < strips) prefetch_strip(own, strip + 1);
+        const Patch patch(own.row, own.column + strip * slab, rows, sweep.width);
+        sweep(patch, [&](int r, int part) { return handover.run(strip * parts + part, r); });
       }
       handover.taken.arrive();
       turn.advance();
     }
-  }
-
- private:
-  static constexpr int strips = tile_columns / parts / slab;
-
-  /// Where the product is short beside the sweep, each warpgroup of multipliers takes a strip before it goes on.
-  QUERN_DEVICE static bool is_helped(int steps) { return Sweep::steps_per_strip > 0 && steps < (strips - 1) * Sweep::steps_per_strip; }
-
-  QUERN_DEVICE void prefetch_strip(const Tile& own, int rows, int strip) const {
-    const int row = own.row + static_cast<int>(threadIdx.x % sweepers);
-    if (row < rows && own.column + strip * slab < sweep.width) sweep.prefetch_row(row, own.column + strip * slab);
-  }
-
-  QUERN_DEVICE void sweep_strip(const Tile& own, int rows, int strip, const Handover& handover) const {
-    const Patch patch(own.row, own.column + strip * slab, rows, sweep.width);
-    sweep(patch, [&](int r, int part) { return handover.run(strip * parts + part, r); });
   }
 };
 

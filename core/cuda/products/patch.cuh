@@ -54,6 +54,12 @@ QUERN_DEVICE void sum_lanes(Values& values, int first_distance, int end_distance
   }
 }
 
+QUERN_DEVICE __nv_bfloat162 as_pair(uint32_t word) {
+  __nv_bfloat162_raw pair;
+  memcpy(&pair, &word, sizeof pair);
+  return pair;
+}
+
 /// Runs of 8 elements of T. If they are `whole`, each is 16 aligned bytes, and needs no element-wise path.
 template <class T, bool whole>
 struct Runs {
@@ -75,6 +81,19 @@ struct Runs {
     } else {
       store(to, count, run);
     }
+  }
+
+  QUERN_DEVICE static Run add(Run a, const Run& b) {
+#pragma unroll
+    for (int w = 0; w < Run::word_count; ++w) {
+      if constexpr (Run::narrow) {
+        const __nv_bfloat162_raw sum = __hadd2(as_pair(a.words[w]), as_pair(b.words[w]));
+        memcpy(&a.words[w], &sum, sizeof sum);
+      } else {
+        a.words[w] = __float_as_uint(a[w] + b[w]);
+      }
+    }
+    return a;
   }
 
   QUERN_DEVICE static Run round(const Values& values) {

@@ -39,8 +39,6 @@ struct Activate : ActivateArguments {
   using Access = R;
   using T = R::Element;
   static constexpr int parts = U::parts;  ///< of the product
-  /// About how many of a product's steps a strip takes as long as; 0 if that never matters.
-  static constexpr int steps_per_strip = parts == 1 ? 6 : 0;
 
   QUERN_DEVICE void prefetch_row(int64_t /*row*/, int64_t /*column*/) const {}
 
@@ -50,18 +48,19 @@ struct Activate : ActivateArguments {
     std::array<typename R::Run, parts> biases;
 #pragma unroll
     for (int part = 0; part < parts; ++part) {
-      biases[part] = R::read(reinterpret_cast<const T*>(bias) + part * width + patch.column, bias ? patch.columns : 0);
+      biases[part] = R::read(reinterpret_cast<const T*>(bias) + part * width + patch.column,
+                             U::parts == 1 && bias ? patch.columns : 0);
 #pragma unroll
       for (int r = 0; r < Patch::size; ++r) x[r][part] = product(r, part);
     }
-    const Values factors = row_values(weights, patch, 1);
+    const Values factors = row_values(U::parts == 2 ? weights : nullptr, patch, 1);
     PatchWriter<R, Code> writer(y, patch);
 #pragma unroll
     for (int r = 0; r < Patch::size; ++r) {
 #pragma unroll
       for (int part = 0; part < parts; ++part) {
         typename R::Run& run = x[r][part];
-        if (bias) run = make_pack<T, Patch::size>([&](int i) { return run[i] + biases[part][i]; });
+        if (U::parts == 1) run = R::add(run, biases[part]);
         if (hidden)
           R::write(reinterpret_cast<T*>(hidden) + ((patch.row + r) * parts + part) * width + patch.column,
                    patch.count(r), run);
@@ -80,7 +79,6 @@ struct ActivateBackward : BackwardArguments {
   using Access = R;
   using T = R::Element;
   static constexpr int parts = 1;
-  static constexpr int steps_per_strip = 8;
 
   QUERN_DEVICE const T* hidden_at(int64_t row, int part, int64_t column) const {
     return reinterpret_cast<const T*>(hidden) + (row * U::parts + part) * width + column;
@@ -99,7 +97,7 @@ struct ActivateBackward : BackwardArguments {
       for (int part = 0; part < U::parts; ++part)
         x[r][part] = R::read(hidden_at(patch.row + r, part, patch.column), patch.count(r));
     }
-    const Values factors = row_values(weights, patch, 1);
+    const Values factors = row_values(U::parts == 2 ? weights : nullptr, patch, 1);
     PatchWriter<R, Code> value_writer(y, patch);
     std::array<PatchWriter<R, GradientCode>, 2> writers{{{dhidden, patch}, {dhidden, patch, width}}};
     Values column_sums{};

@@ -1,1 +1,0 @@
-checkpoint_sources = files('folder.cpp', 'index.cpp', 'load.cpp', 'save.cpp', 'snapshot.cpp')
