@@ -83,8 +83,8 @@ void Fp8::drop_copies() const {
   for (const auto& [storage, weight] : state_.by_storage) {
     weight->copies = {};
     weight->copied_at = {};
-    weight->offer = {};
   }
+  state_.offer = {};
 }
 
 void Fp8::finish_step(const Tensor& applied) {

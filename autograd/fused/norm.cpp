@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <quern/autograd/function.h>
 #include <quern/autograd/fused.h>
 #include <quern/autograd/ops/checks.h>
@@ -56,7 +58,8 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
     const auto join = [](std::span<const Tensor> buffers) {
       return buffers.front().dtype() == DType::f32 ? raw::join(buffers) : Tensor();
     };
-    if (GradientSlot::write_together(dx.subspan(1, shape[0]), write_sums, join)) return;
+    const bool apart = std::count(dx.begin(), dx.end(), dx.front()) == 1 || !dx[0];  // x may be the weight itself
+    if (apart && GradientSlot::write_together(dx.subspan(1, shape[0]), write_sums, join)) return;
     const Tensor sums = differentiate(dx[1] || dx[2] ? room() : Tensor());
     for (const int i : {0, 1}) {
       if (dx[i + 1]) dx[i + 1]->add(squeeze(raw::slice(sums, 0, i, i + 1), 0));

@@ -56,7 +56,8 @@ class Products {
     const Factor dhidden = through_down(dy, hidden, slots);
 
     const auto is_parameter = [](const GradientSlot* slot) { return slot == nullptr || slot->is_leaf(); };
-    if (auto& postponed = current_pass().postponed; postponed && std::ranges::all_of(up_slots, is_parameter)) {
+    if (auto& postponed = current_pass().postponed;
+        postponed && slots[x_slot] && std::ranges::all_of(up_slots, is_parameter)) {
       postponed->emplace_back([*this, kept = std::vector(up_slots.begin(), up_slots.end()), dhidden, x] {
         write_up_gradients(Slots(kept), dhidden, x);
       });

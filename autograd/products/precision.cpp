@@ -14,9 +14,9 @@ Tensor aligned(const Tensor& x) {
   return fits ? x : raw::clone(x);
 }
 
-bool serves(const Fp8Weight::Offer& offer, const Tensor& x, Ways ways) {
-  return offer.x && offer.x.storage() == x.storage() && offer.version == x.storage()->version() &&
-         offer.x.shape() == x.shape() && x.is_contiguous() && (offer.copies.columns || !ways.columns);
+bool serves(const Fp8Offer& offer, const Tensor& x, Ways ways) {
+  return offer.x.storage() == x.storage() && offer.version == x.storage()->version() && offer.x.shape() == x.shape() &&
+         x.is_contiguous() && (offer.copies.columns || !ways.columns);
 }
 
 }  // namespace
@@ -49,8 +49,9 @@ Factor Precision::prepare(Role role, const Tensor& x, Ways ways) const {
   if (weight_ && x.strides()[-1] != 1 && x.strides()[-2] == 1) {
     return transposed(prepare(role, raw::transpose(x), {ways.columns, ways.rows}));
   }
-  if (fp8_ && role == Role::input) {
-    if (const auto offer = std::exchange(weight_->offer, {}); serves(offer, x, ways)) return offer.copies;
+  if (const Fp8Weights* all = current_pass().economy.fp8;
+      fp8_ && role == Role::input && all && all->offer.weight == weight()) {
+    if (const auto offer = std::exchange(all->offer, {}); serves(offer, x, ways)) return offer.copies;
   }
   const Factor y = room(role, x.shape(), ways, [&] { return x; });
   if (y.scale) kernels::quantize(aligned(x), {}, 1, fp8_ ? y : Factor{.scale = y.scale});
@@ -58,7 +59,7 @@ Factor Precision::prepare(Role role, const Tensor& x, Ways ways) const {
 }
 
 void Precision::offer(const Tensor& x, const Factor& copies) const {
-  weight_->offer = {x, x.storage()->version(), copies};
+  current_pass().economy.fp8->offer = {weight(), x, x.storage()->version(), copies};
 }
 
 Factor transposed(const Factor& x) {

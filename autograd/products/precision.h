@@ -24,19 +24,21 @@ struct Fp8Weight {
   bool kept = false;  ///< its FP8 copies stay until it changes; a sharded one is converted at each use
   Factor copies;
   std::array<int64_t, 3> copied_at{};  ///< see Projection::factor
+};
 
-  /// An input whose copies were written by the kernel that made it.
-  struct Offer {
-    Tensor x;
-    int64_t version = 0;
-    Factor copies;
-  } offer;
+/// A weight's input, whose copies were written by the kernel that made it.
+struct Fp8Offer {
+  const Fp8Weight* weight = nullptr;
+  Tensor x;
+  int64_t version = 0;
+  Factor copies;
 };
 
 struct Fp8Weights {
   /// Products still run in the model's dtype, and only measure their operands.
   bool calibrating = true;
   std::unordered_map<const Storage*, std::shared_ptr<Fp8Weight>> by_storage;
+  mutable Fp8Offer offer;  ///< only the latest, so that those which nobody takes cannot pile up
 };
 
 class Precision {

@@ -15,8 +15,7 @@ std::shared_ptr<std::byte> pin_host_memory(size_t bytes) {
 
   void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   require(mapping != MAP_FAILED, "the system refused {} bytes", bytes);
-  const std::shared_ptr<std::byte> memory(static_cast<std::byte*>(mapping),
-                                          [bytes](std::byte* at) { munmap(at, bytes); });
+  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(mapping), [bytes](std::byte* at) { munmap(at, bytes); });
   madvise(mapping, bytes, MADV_HUGEPAGE);
   {
     constexpr size_t threads = 4;
@@ -28,7 +27,11 @@ std::shared_ptr<std::byte> pin_host_memory(size_t bytes) {
       });
     }
   }
-  check(cudaHostRegister(mapping, bytes, cudaHostRegisterDefault));
+  // Some systems refuse to pin this much at once. Copies then still work, but slowly, and the host waits for them.
+  if (cudaHostRegister(mapping, bytes, cudaHostRegisterDefault) != cudaSuccess) {
+    cudaGetLastError();
+    return memory;
+  }
   return {memory.get(), [memory](std::byte* at) { cudaHostUnregister(at); }};
 }
 

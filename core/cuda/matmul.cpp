@@ -26,11 +26,8 @@ struct Range {
   int64_t end;
 
   template <class Byte>
-  View<Byte> of(View<Byte> x, int dim) const {
-    if (!x) return x;
-    x.bytes += begin * x.strides[dim] * size_of(x.dtype);
-    x.shape[dim] = end - begin;
-    return x;
+  View<Byte> of(const View<Byte>& x, int dim) const {
+    return x.slice(dim, begin, end);
   }
   Gemm batches(const Gemm& g) const { return {of(g.a, 0), of(g.b, 0), g.bias, of(g.addend, 0), of(g.y, 0)}; }
   Gemm rows(const Gemm& g) const { return {of(g.a, 1), g.b, g.bias, of(g.addend, 1), of(g.y, 1)}; }

@@ -242,6 +242,25 @@ TEST_P(PackedDocuments, DropTheSameScoresInBothDirections) {
   }
 }
 
+using LongDocuments = StressedTest;
+
+/// On Hopper this much work goes to a backward of our own, which deterministic mode leaves to cuDNN.
+TEST_F(LongDocuments, HaveTheSameGradientsInBothModesWithGroupedHeads) {
+  if (!on_gpu()) GTEST_SKIP() << "needs --device=cuda";
+  constexpr int64_t length = 4300;
+  const Tensor positions = positions_of({{3, 4200, 90}, {700, 1, 129, 2500, 64, 64}}, length);
+  for (const int64_t dim : {64, 128}) {
+    const auto gradient_when = [&](bool deterministic) {
+      const Override mode(settings().deterministic, deterministic);
+      const Tensor qkv = variable(fixed_values({2, length, 12, dim}, 1, DType::bf16));
+      const Tensor y = packed_attention(qkv, 3, {.positions = positions});
+      backward({y}, {fixed_values(y.shape(), 2, DType::bf16)});
+      return gradient(qkv);
+    };
+    EXPECT_TRUE(close(gradient_when(false), gradient_when(true), op_tolerance(DType::bf16))) << dim;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Heads, PackedDocuments, ::testing::Combine(::testing::ValuesIn(all_heads), ::testing::Bool()),
                          [](const auto& test) {
                            return fmt::format("{}{}", std::get<Heads>(test.param).name,

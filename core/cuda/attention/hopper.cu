@@ -110,7 +110,7 @@ bool attention_backward(const AttentionInputs& inputs, const In& y, const In& st
     return x.shape[3] == q.shape[3] && has_heads_side_by_side(x) && can_describe(as_matrices(x));
   };
   constexpr unsigned max_blocks = 65535;  // which also keeps positions exact as floats
-  if (!spec.causal || spec.dropout.probability > 0 || settings().deterministic ||
+  if (!spec.causal || !(spec.scale > 0) || spec.dropout.probability > 0 || settings().deterministic ||
       (q.shape[3] != slab && q.shape[3] != 2 * slab) || std::max({blocks.x, blocks.y, blocks.z}) > max_blocks ||
       !std::ranges::all_of(std::array{q, k, v, dy, as_input(dq), as_input(dk), as_input(dv)}, suits) ||
       !fills_the_gpu(int64_t{blocks.x} * blocks.y * blocks.z, heads / key_heads))
