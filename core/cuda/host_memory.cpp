@@ -21,6 +21,7 @@ std::shared_ptr<std::byte> pin_host_memory(size_t bytes) {
     constexpr size_t threads = 4;
     constexpr size_t page = 4096;
     std::vector<std::jthread> touchers;
+    touchers.reserve(threads);
     for (size_t i = 0; i < threads; ++i) {
       touchers.emplace_back([&, i] {
         for (size_t at = bytes / threads * i; at < bytes / threads * (i + 1); at += page) memory.get()[at] = {};

@@ -37,7 +37,34 @@ QUERN_DEVICE void store_key_gradient(const Sums<dim>& sums, float scale, BFloat1
     for (int half = 0; half < 2; ++half) {
       const uint32_t other = __shfl_xor_sync(whole_warp, odd ? words[half] : words[half + 2], 1);
       const uint2 run = odd ? uint2{other, words[half + 2]} : uint2{words[half], other};
-      if (8 * half < rows) *reinterpret_cast<uint2*>(row + 8 * half * stride + 2 * first) = run;
+      if (8 * half < rows) *reinterpret_cast<uint2*>(row + stride * 8 * half + int64_t{2} * first) = run;
+    }
+  }
+}
+
+/// Of the query that sum `i` belongs to.
+QUERN_DEVICE float of_query(const float* values, int i) {
+  const float2 pair = reinterpret_cast<const float2*>(values)[threadIdx.x % 4 + i / 4 * 4];
+  return i % 2 == 0 ? pair.x : pair.y;
+}
+
+/// Those after their query, or before its document. `key` and `query` are the tile's first.
+template <int dim>
+QUERN_DEVICE void hide_keys(Sums<tile_queries<dim>>& scores, int key, int query, const float* first_keys) {
+  constexpr int queries = tile_queries<dim>;
+  constexpr float hidden = -std::numeric_limits<float>::infinity();
+  if (query < key + tile_keys) {
+    const int lead = key + row_of_sum(0) - query - column_of_sum(0);
+#pragma unroll
+    for (int i = 0; i < queries / 2; ++i) {
+      if (lead > i / 4 * 8 + i % 2 - i / 2 % 2 * 8) scores[i] = hidden;
+    }
+  }
+  if (first_keys && first_keys[queries - 1] > static_cast<float>(key)) {
+    const auto row = static_cast<float>(key + row_of_sum(0));
+#pragma unroll
+    for (int i = 0; i < queries / 2; ++i) {
+      if ((i / 2 % 2 == 0 ? row : row + 8) < of_query(first_keys, i)) scores[i] = hidden;
     }
   }
 }
@@ -47,7 +74,6 @@ template <int dim>
 QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShared<dim>& shared) {
   using Shared = BackwardShared<dim>;
   constexpr int queries = tile_queries<dim>;
-  constexpr float hidden = -std::numeric_limits<float>::infinity();
   using Keys = SharedFactor<Major::K, tile_keys>;
   const int top = __shfl_sync(whole_warp, (threadIdx.x / warpgroup - 1) * slab, 0);
   const float scale = problem.scale * std::numbers::log2e_v<float>;
@@ -67,24 +93,7 @@ QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShare
       const QueryStats<dim>& stats = shared.stats[at.stage];
       cute::warpgroup_wait<0>();
       fence(p);
-      if (walk.query() < key + tile_keys) {
-        const int lead = key + row_of_sum(0) - walk.query() - column_of_sum(0);
-#pragma unroll
-        for (int i = 0; i < queries / 2; ++i) {
-          if (lead > i / 4 * 8 + i % 2 - i / 2 % 2 * 8) p[i] = hidden;
-        }
-      }
-      const auto of_query = [](const float* values, int i) {
-        const float2 pair = reinterpret_cast<const float2*>(values)[threadIdx.x % 4 + i / 4 * 4];
-        return i % 2 == 0 ? pair.x : pair.y;
-      };
-      if (problem.starts && stats.first_keys[queries - 1] > static_cast<float>(key)) {
-        const auto row = static_cast<float>(key + row_of_sum(0));
-#pragma unroll
-        for (int i = 0; i < queries / 2; ++i) {
-          if ((i / 2 % 2 == 0 ? row : row + 8) < of_query(stats.first_keys, i)) p[i] = hidden;
-        }
-      }
+      hide_keys<dim>(p, key, walk.query(), problem.starts ? stats.first_keys : nullptr);
       RegisterFactor<queries> probabilities;
 #pragma unroll
       for (int first = 0; first < queries / 2; first += 8) {
@@ -140,7 +149,7 @@ QUERN_DEVICE void add_to(QuerySums::value_type& sums, const Sums<slab>& dq, Quer
   cute::tma_store_wait<rooms - 1>();
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < 8; ++i) staging[i][lane] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+  for (size_t i = 0; i < 8; ++i) staging[i][lane] = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
   cutlass::arch::fence_view_async_shared();
   __syncwarp();
   if (lane == 0) {

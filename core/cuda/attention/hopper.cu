@@ -16,7 +16,7 @@ struct Queries {
       : head(static_cast<int>(blockIdx.x % heads)),
         first(static_cast<int>(blockIdx.x / heads) * slab),
         sample(static_cast<int>(blockIdx.y)),
-        index((int64_t{sample} * heads + head) * (gridDim.x / heads * slab) + first) {}
+        index((int64_t{sample} * heads + head) * (gridDim.x / heads) * slab + first) {}
 };
 
 template <int dim>
@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(block_size)
   const unsigned warp = threadIdx.x / 64;
 #pragma unroll
   for (int across = 0; across < dim / slab; ++across) {
-    const auto values = load<float, 16>(&sums[own.index / slab * (dim / slab) + across][warp][run][4 * row].x, 16);
+    const auto values =
+        load<float, 16>(&sums[own.index / slab * (dim / slab) + across][warp][run][size_t{4} * row].x, 16);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = own.first + static_cast<int>(16 * warp + 8 * half + row);

@@ -83,9 +83,9 @@ QUERN_DEVICE void start_adding(std::array<float, count>& sums, const std::array<
                                          cute::SM90_64x128x16_F32BF16BF16_RS<Major::K, Major::MN>>;
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < static_cast<int>(steps); ++step) {
+  for (size_t step = 0; step < steps; ++step) {
     const auto& words = a[step].words;
-    issue<Instruction>(sums, true, words[0], words[1], words[2], words[3], b[step]);
+    issue<Instruction>(sums, true, words[0], words[1], words[2], words[3], b[static_cast<int>(step)]);
   }
   cute::warpgroup_commit_batch();
 }

@@ -49,7 +49,7 @@ template <int dim>
 class Walk {
  public:
   QUERN_DEVICE explicit Walk(const Backward<dim>& problem)
-      : problem_(problem), key_tile_(static_cast<int>(blockIdx.x)), end_tile_(find_end()), query_tile_(end_tile_ - 1) {}
+      : problem_(problem), key_tile_(first_key_tile()), end_tile_(find_end()), query_tile_(end_tile_ - 1) {}
 
   QUERN_DEVICE bool done() const { return key_tile_ < 0; }
   QUERN_DEVICE int key() const { return key_tile_ * tile_keys; }
@@ -65,7 +65,7 @@ class Walk {
   QUERN_DEVICE bool advance() {
     if (++member_ < problem_.group) return true;
     member_ = 0;
-    const bool early = key_tile_ == static_cast<int>(blockIdx.x);
+    const bool early = key_tile_ == first_key_tile();
     query_tile_ += early ? -1 : 1;
     if (query() >= key() && query_tile_ < end_tile_) return true;
     const int late = problem_.key_tiles - 1 - key_tile_;
@@ -76,6 +76,8 @@ class Walk {
   }
 
  private:
+  QUERN_DEVICE static int first_key_tile() { return static_cast<int>(blockIdx.x); }
+
   /// Of the tiles of queries that see any of these keys. The whole warp looks.
   QUERN_DEVICE int find_end() const {
     if (!problem_.starts) return problem_.query_tiles;

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(block_size)
   const bool counts = target >= 0 && check_index(target, weight.shape[0], fault);
   const int64_t width = counts ? x.shape[1] : 0;
   float logit = 0;
-  for (int64_t column = threadIdx.x * n; column < width; column += blockDim.x * n) {
+  for (int64_t column = int64_t{threadIdx.x} * n; column < width; column += int64_t{blockDim.x} * n) {
     const auto a = load(x.data<BFloat16>() + row * x.strides[0] + column, width - column);
     const auto b = load(weight.data<BFloat16>() + target * weight.strides[0] + column, width - column);
     for (int i = 0; i < n; ++i) logit += a[i] * b[i];

@@ -13,7 +13,7 @@ struct Handover {
   std::array<std::array<uint4, tile_columns / Patch::size>, tile_rows> tile;
   cutlass::arch::ClusterBarrier handed, taken;
 
-  QUERN_DEVICE void init() {
+  QUERN_DEVICE void init() const {
     handed.init(multipliers);
     taken.init(Patch::threads);
   }

@@ -47,13 +47,13 @@ __global__ void __launch_bounds__(warps* warp_size)
   __syncthreads();
 
   // A patch counts its place from its warp's in a strip, and here all warps have the same rows.
-  const int64_t strip_top = top - Patch::row_in_strip() / Patch::warp_rows * Patch::warp_rows;
+  const int64_t strip_top = top - int64_t{Patch::row_in_strip() / Patch::warp_rows} * Patch::warp_rows;
   for (int left = warp * Patch::strip_columns; left < width; left += warps * Patch::strip_columns) {
     const Patch patch(strip_top, left, rows, width);
     const int64_t corner = patch.row * width + patch.column;
     std::array<WholeRuns::Run, Patch::size> runs;
 #pragma unroll
-    for (int r = 0; r < Patch::size; ++r) runs[r] = WholeRuns::read(x + corner + r * width, patch.count(r));
+    for (int r = 0; r < Patch::size; ++r) runs[r] = WholeRuns::read(x + corner + int64_t{r} * width, patch.count(r));
     const auto w = load(weight + patch.column, patch.columns);
     const auto b = load(bias + patch.column, bias ? patch.columns : 0);
     PatchWriter<WholeRuns, E4m3> writer(copies, patch);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(warps* warp_size)
       const auto [mean, scale] = standards[patch.row - top + r];
       const auto run = make_pack<BFloat16>(
           [&](int i) { return patch.count(r) > 0 ? (runs[r][i] - mean) * scale * w[i] + b[i] : 0; });
-      WholeRuns::write(y + corner + r * width, patch.count(r), run);
+      WholeRuns::write(y + corner + int64_t{r} * width, patch.count(r), run);
       Values values;
 #pragma unroll
       for (int i = 0; i < Patch::size; ++i) values[i] = run[i];
