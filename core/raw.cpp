@@ -141,7 +141,10 @@ Tensor join_spaced(std::span<const Tensor> parts) {
 
 void copy(const Tensor& from, const Tensor& to) {
   refuse_fp8("copy", from, to);
-  kernels::copy(expand(from, to.shape()), to);
+  const Tensor source = expand(from, to.shape());
+  const bool rearranges =
+      from.storage() == to.storage() && from.offset() == to.offset() && source.strides() != to.strides();
+  kernels::copy(rearranges ? clone(source) : source, to);
 }
 
 void fill(const Tensor& x, double value) {

@@ -78,6 +78,7 @@ Score Step::evaluate(const nn::Batch& batch) {
 }
 
 nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
+  require(!lifetimes_[0].expired() && !lifetimes_[1].expired(), "Step: its model or its optimizer has been destroyed");
   const auto& [inputs, targets, positions, stage, cache] = batch;
   require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -94,6 +95,7 @@ class Step {
 
   nn::Model& model_;
   nn::Optimizer& optimizer_;
+  std::array<std::weak_ptr<const void>, 2> lifetimes_{model_.lifetime(), optimizer_.lifetime()};
   StepOptions options_;
   std::shared_ptr<ShardedModel> layout_;
   nn::Balancer balancer_;

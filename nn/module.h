@@ -68,6 +68,8 @@ class ModuleBase {
 
   HookHandle add_hooks(Hooks hooks);
   const HookList& hooks() const { return *hooks_; }
+  /// Expires with the module.
+  std::weak_ptr<const void> lifetime() const { return hooks_; }
   /// Keeps only the inputs of each call, and runs `forward` again in backward. This module's hooks still fire once.
   void set_recompute(bool recompute) { recompute_ = recompute; }
   bool recomputes() const { return recompute_; }

@@ -45,6 +45,8 @@ class Optimizer {
   UpdateReport report() const { return UpdateReport::read(state_); }
   /// A clone of this can be passed to UpdateReport::read later.
   const Tensor& state() const { return state_; }
+  /// Expires with the optimizer.
+  std::weak_ptr<const void> lifetime() const { return lifetime_; }
   /// Views of the state, one i32 each: the steps taken so far, and whether the latest changed the weights.
   Tensor steps() const;
   Tensor applied() const;
@@ -88,6 +90,7 @@ class Optimizer {
   std::vector<Run> runs_;
   std::vector<Tensors> moments_;
   Tensor state_;
+  std::shared_ptr<const void> lifetime_ = std::make_shared<char>();
 };
 
 struct AdamWOptions {

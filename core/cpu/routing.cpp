@@ -54,7 +54,7 @@ void sort_into_groups(In ids, GroupSizes sizes, Out counts, Out starts, Out plac
   std::ranges::fill(integers(starts), 0);
   std::ranges::fill(integers(places), -1);
   std::ranges::fill(integers(sources), -1);
-  count("sort_into_groups", integers(ids), integers(counts));
+  count("expert_mlp", integers(ids), integers(counts));
 
   const auto first = integers(starts);
   std::vector<int64_t> earlier(first.size());
@@ -78,7 +78,7 @@ void find_owners(In chosen, int64_t experts_per_rank, Out needs) {
   const int64_t ranks = needs.shape[1];
   std::ranges::fill(integers(needs), -1);
   for (int64_t i = 0; const int32_t expert : integers(chosen)) {
-    require(expert < ranks * experts_per_rank, "find_owners: index {} is out of range for size {}", expert,
+    require(expert < ranks * experts_per_rank, "route_to_ranks: index {} is out of range for size {}", expert,
             ranks * experts_per_rank);
     const int32_t owner = owner_of(expert, experts_per_rank);
     if (owner >= 0) needs.data<int32_t>()[i / k * ranks + owner] = owner;

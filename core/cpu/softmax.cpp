@@ -69,7 +69,7 @@ void cross_entropy(Out logits, In targets, Out losses, bool differentiate) {
   const int64_t width = logits.shape[1];
   const std::span wanted(targets.data<int32_t>(), logits.shape[0]);
   const int32_t highest = std::ranges::max(wanted);
-  require(highest < width, "cross_entropy: target {} is out of range for {} classes", highest, width);
+  require(highest < width, "cross_entropy: index {} is out of range for size {}", highest, width);
 
   const FloatOutput scores(logits, /*load=*/true);
   parallel_for(logits.shape[0], width, [&](int64_t begin, int64_t end) {

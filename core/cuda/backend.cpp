@@ -18,12 +18,16 @@ namespace {
 using runtime::Ticket;
 using runtime::Work;
 
+/// One for each op that takes indices.
+using IndexFaults = std::array<IndexFault, 16>;
+
 struct Context {
   int gpu = 0;
   cudaDeviceProp properties{};
   cudaStream_t stream = nullptr;
   bool capturing = false;
-  IndexFault* fault = nullptr;
+  IndexFaults* faults = nullptr;
+  std::vector<std::string_view> fault_ops;  ///< in the order of their first launch
 };
 Context context;
 
@@ -109,8 +113,8 @@ class CudaBackend final : public runtime::Backend {
     context.gpu = gpu;
     check(cudaSetDevice(gpu));
     check(cudaGetDeviceProperties(&context.properties, gpu));
-    fault_ = make_pinned<IndexFault>(1);
-    *(context.fault = fault_.get()) = {};
+    faults_ = make_pinned<IndexFaults>(1);
+    *(context.faults = faults_.get()) = {};
     epoch_ = make_event(cudaEventDefault);
     restart_clock();
   }
@@ -215,9 +219,11 @@ class CudaBackend final : public runtime::Backend {
 
   void throw_pending_error() override {
     error_.rethrow();
-    if (fault_->limit == 0) return;
-    const IndexFault fault = std::exchange(*fault_, {});
-    fail("index {} is out of range for a dimension of size {}", fault.index, fault.limit);
+    for (size_t i = 0; i < context.fault_ops.size(); ++i) {
+      if ((*faults_)[i].limit == 0) continue;
+      const IndexFault fault = std::exchange(*faults_, {})[i];
+      fail("{}: index {} is out of range for size {}", context.fault_ops[i], fault.index, fault.limit);
+    }
   }
 
  private:
@@ -234,7 +240,7 @@ class CudaBackend final : public runtime::Backend {
     return *staging_.emplace_back(std::make_shared<Staging>(bytes));
   }
 
-  std::shared_ptr<IndexFault> fault_;
+  std::shared_ptr<IndexFaults> faults_;
   Event epoch_;
   runtime::FirstError error_;
   std::vector<std::shared_ptr<Staging>> staging_;
@@ -264,7 +270,11 @@ int multiprocessors_for(double work) {
   return all - std::min(held, all / 2);
 }
 
-IndexFault* index_fault() { return context.fault; }
+IndexFault* index_fault(const char* op) {
+  auto& ops = context.fault_ops;
+  if (std::ranges::count(ops, op) == 0) ops.emplace_back(op);
+  return &context.faults->at(std::ranges::find(ops, op) - ops.begin());
+}
 
 }  // namespace quern::cuda
 

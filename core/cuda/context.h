@@ -32,6 +32,6 @@ struct IndexFault {
   int64_t index = 0;
   int64_t limit = 0;  ///< 0 while there is no fault
 };
-IndexFault* index_fault();
+IndexFault* index_fault(const char* op);
 
 }  // namespace quern::cuda

@@ -16,12 +16,12 @@ struct Lookup {
   int64_t width;
   IndexFault* fault;
 
-  Lookup(const In& indices, const Shape& table)
+  Lookup(const char* op, const In& indices, const Shape& table)
       : ids(indices.data<int32_t>()),
         count(indices.numel()),
         table_rows(table[0]),
         width(table.numel() / table[0]),
-        fault(index_fault()) {}
+        fault(index_fault(op)) {}
 
   unsigned blocks(int n) const { return blocks_for(count * ceil_div(width, n)); }
 
@@ -105,14 +105,14 @@ __global__ void scatter_add_kernel(const T* x, const int32_t* index, float* y, i
 }  // namespace
 
 void take_rows(In table, In ids, Out y) {
-  const Lookup lookup(ids, table.shape);
+  const Lookup lookup("take_rows", ids, table.shape);
   with_float_type(float_of_same_size(y.dtype), [&]<class T>(T) {
     take_rows_kernel<<<lookup.blocks(pack_size<T>), block_size, 0, stream()>>>(lookup, table.data<T>(), y.data<T>());
   });
 }
 
 void add_rows(In x, In ids, Out table) {
-  const Lookup lookup(ids, table.shape);
+  const Lookup lookup("add_rows", ids, table.shape);
   with_float_type(x.dtype, [&]<class T>(T) {
     if (settings().deterministic) {
       constexpr int64_t enough_warps = 4096;
@@ -127,8 +127,9 @@ void add_rows(In x, In ids, Out table) {
 
 void gather(In x, In index, Out y) {
   with_float_type(float_of_same_size(y.dtype), [&]<class T>(T) {
-    gather_kernel<<<blocks_for(y.numel()), block_size, 0, stream()>>>(
-        x.data<T>(), index.data<int32_t>(), y.data<T>(), y.numel(), index.shape[-1], x.shape[-1], index_fault());
+    gather_kernel<<<blocks_for(y.numel()), block_size, 0, stream()>>>(x.data<T>(), index.data<int32_t>(), y.data<T>(),
+                                                                      y.numel(), index.shape[-1], x.shape[-1],
+                                                                      index_fault("gather"));
   });
 }
 
@@ -137,7 +138,7 @@ void scatter_add(In x, In index, Out y) {
   const int64_t rows = index.numel() / picks;
   with_float_type(x.dtype, [&]<class T>(T) {
     scatter_add_kernel<<<blocks_for(rows), block_size, 0, stream()>>>(
-        x.data<T>(), index.data<int32_t>(), y.data<float>(), rows, picks, y.shape[-1], index_fault());
+        x.data<T>(), index.data<int32_t>(), y.data<float>(), rows, picks, y.shape[-1], index_fault("scatter_add"));
   });
 }
 

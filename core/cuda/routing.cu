@@ -155,7 +155,7 @@ void count_ids(In ids, Out counts) {
   set_bytes(counts.data<int32_t>(), counts.numel(), 0);
   const auto blocks = static_cast<unsigned>(ids.shape[0] * ceil_div(ids.shape[1], counted_span));
   count_ids_kernel<<<blocks, block_size, 0, stream()>>>(ids.data<int32_t>(), counts.data<int32_t>(), ids.shape[1],
-                                                        counts.shape[1], index_fault());
+                                                        counts.shape[1], index_fault("count_ids"));
 }
 
 void add_counts(In counts, Out total) {
@@ -169,7 +169,8 @@ void sort_into_groups(In ids, GroupSizes sizes, Out counts, Out starts, Out plac
   sort.runs = scratch<int32_t>(runs);
   set_bytes(sort.runs, runs, 0);
   set_bytes(sources.data<int32_t>(), sources.numel(), 0xff);
-  number_runs_kernel<<<blocks_for(sort.chunks(), block_warps), block_size, 0, stream()>>>(sort, index_fault());
+  number_runs_kernel<<<blocks_for(sort.chunks(), block_warps), block_size, 0, stream()>>>(sort,
+                                                                                          index_fault("expert_mlp"));
 
   size_t bytes = 0;
   check(cub::DeviceScan::ExclusiveSum(nullptr, bytes, sort.runs, runs, stream()));
@@ -183,7 +184,7 @@ void find_owners(In chosen, int64_t experts_per_rank, Out needs) {
   set_bytes(needs.data<int32_t>(), needs.numel(), 0xff);
   find_owners_kernel<<<blocks_for(chosen.numel()), block_size, 0, stream()>>>(
       chosen.data<int32_t>(), needs.data<int32_t>(), chosen.numel(), chosen.shape[1], needs.shape[1], experts_per_rank,
-      index_fault());
+      index_fault("route_to_ranks"));
 }
 
 void localize_choices(In chosen, In sources, int64_t experts_per_rank, Out local) {

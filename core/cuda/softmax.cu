@@ -184,7 +184,7 @@ void cross_entropy_if(const int32_t* wanted, const Out& logits, const In& target
     const dim3 block = block_for<T>(width);
     cross_entropy_kernel<<<blocks_for(rows, block.y), block, 0, stream()>>>(
         logits.data<T>(), logits.strides[0], targets.data<int32_t>(), losses.data<float>(), rows, width, differentiate,
-        wanted, index_fault());
+        wanted, index_fault("cross_entropy"));
   });
 }
 

@@ -64,6 +64,11 @@ struct Save {
   }
 };
 
+Channel& open_channel(const World& world, const fs::path& root) {
+  world.agree({"makes a Checkpointer"});
+  return world.channel("for " + root.string());
+}
+
 }  // namespace
 
 Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& optimizer, const World& world,
@@ -72,7 +77,7 @@ Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& 
       model_(model),
       optimizer_(optimizer),
       world_(world),
-      channel_(world.channel("for " + root_.string())),
+      channel_(open_channel(world, root_)),
       options_(std::make_shared<CheckpointerOptions>(std::move(options))),
       snapshot_(std::make_shared<Snapshot>(holdings_of(model, &optimizer), world.device())) {
   require(options_->keep_last > 0, "Checkpointer: keep_last cannot be {}", options_->keep_last);

@@ -277,7 +277,7 @@ TEST_F(ExpertErrors, NameWhatDoesNotFit) {
   EXPECT_TRUE(fails_with("does not fit the gate", call(slice(layer.x, 1, 0, 7), experts)));
   EXPECT_TRUE(fails_with("0 gates", call(layer.x, {})));
   layer.choose([](int64_t token, int32_t id) { return token == 2 ? 3 : id; });
-  EXPECT_TRUE(fails_with("index 3 is out of range", call(layer.x, experts)));
+  EXPECT_TRUE(fails_with("expert_mlp: index 3 is out of range", call(layer.x, experts)));
   experts.down[1] = slice(experts.down[1], 0, 0, 7);
   EXPECT_TRUE(fails_with("expert 1 has", call(layer.x, experts)));
 }

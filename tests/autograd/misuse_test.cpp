@@ -90,9 +90,9 @@ TEST(Misuse, OfAFusedOpNamesItAndTheShapes) {
 TEST(Misuse, OfAnIndexIsAnErrorAtTheNextRead) {
   const Tensor x = ones({2, 3});
   expect_refused({
-      {"2 is out of range", [&] { take_rows(x, arange(3)).values(); }},
-      {"-1 is out of range", [&] { gather(x, 1, Tensor::from_ints({0, -1}, {2, 1})).values(); }},
-      {"3 is out of range", [&] { cross_entropy(x, Tensor::from_ints({0, 3}, {2})).values(); }},
+      {"take_rows: index 2 is out of range for size 2", [&] { take_rows(x, arange(3)).values(); }},
+      {"gather: index -1 is out of range", [&] { gather(x, 1, Tensor::from_ints({0, -1}, {2, 1})).values(); }},
+      {"cross_entropy: index 3 is out of range", [&] { cross_entropy(x, Tensor::from_ints({0, 3}, {2})).values(); }},
       {"7 is out of range", [&] { linear_cross_entropy(x, x, Tensor::from_ints({7, 0}, {2})).values(); }},
   });
 }

@@ -114,7 +114,8 @@ TEST_F(Routing, BadInputIsAnError) {
   const Tensor ids = Tensor::from_ints({0, 4}, {2, 1});
   EXPECT_TRUE(fails_with("cannot choose 3", [] { top_k(fixed_values({2, 2}, 1), 3); }));
   EXPECT_TRUE(fails_with("index 4 is out of range", [&] { count_ids(ids, 4).ints(); }));
-  EXPECT_TRUE(fails_with("index 4 is out of range", [&] { route_to_ranks(ids, 2, 2, 2).tokens.ints(); }));
+  EXPECT_TRUE(
+      fails_with("route_to_ranks: index 4 is out of range", [&] { route_to_ranks(ids, 2, 2, 2).tokens.ints(); }));
   EXPECT_TRUE(fails_with("must all be positive", [&] { route_to_ranks(ids, 2, 4, 0); }));
   EXPECT_TRUE(fails_with("of 2 rows", [&] { spread(fixed_values({3, 2}, 1), route_to_ranks(ids, 2, 4, 2)); }));
 }

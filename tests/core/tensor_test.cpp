@@ -121,6 +121,12 @@ TEST_F(Views, MisuseIsAnErrorThatNamesTheValues) {
   EXPECT_TRUE(identical(x, counting({2, 3})));
 }
 
+TEST_F(Views, AMatrixCanBeSetToItsOwnTranspose) {
+  const Tensor x = counting({5, 5});
+  raw::copy(raw::transpose(x), x);
+  EXPECT_EQ(x.values(), raw::transpose(counting({5, 5})).values());
+}
+
 TEST_F(Views, OneLaunchCannotMixDevices) {
   if (!on_gpu()) GTEST_SKIP() << "needs two devices";
   EXPECT_TRUE(fails_with("unlike the other tensors",

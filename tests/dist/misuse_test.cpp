@@ -1,3 +1,5 @@
+#include <quern/dist/checkpoint.h>
+
 #include "misuse.h"
 #include "models.h"
 
@@ -66,6 +68,10 @@ TEST_F(MisuseOfRanks, ThatMakeDifferentCallsNamesThemAndLeavesTheModelUsable) {
       {"rank 1 trains on 4 samples with microbatches = 2",
        [&] { dist::Step(model, *training.optimizer, {1 + rank})(rows(4)); }},
       {"rank 0 evaluates", [&] { rank == 0 ? step.evaluate(rows(4)).loss : step(rows(4)).loss(); }},
+      {"rank 0 makes a Checkpointer, where rank 1 trains",
+       [&] {
+         rank == 0 ? dist::Checkpointer("unused", model, *training.optimizer, job()).wait() : void(step(rows(4)));
+       }},
       {"rank 0 calls full() of gain, where rank 1 calls the root",
        [&] { rank == 0 ? model.parameters()[0].full() : model(rows(4)); }},
   });
@@ -116,7 +122,14 @@ TEST(Misuse, OfAStepSaysWhatIsWrong) {
     reading.model->blocks()[1]->add_hooks({.post_forward = read, .capturable = true});
     for (int step = 0; step < 2; ++step) (*reading.step)(rows(4));
   };
+  const auto outlive = [](bool the_model) {
+    Training doomed(dist::alone(), two_layers, {});
+    the_model ? doomed.model.reset() : doomed.optimizer.reset();
+    (*doomed.step)(rows(4));
+  };
   expect_refused({
+      {"has been destroyed", [&] { outlive(true); }},
+      {"has been destroyed", [&] { outlive(false); }},
       {"already has memory", [&] { dist::fully_shard(model, job()); }},
       {"no module below the root matches \"blocks.*\"", [] { dist::fully_shard(*layers(2), job(), {"blocks.*"}); }},
       {"the model has no memory yet", [&] { dist::Step(*layers(2), *training.optimizer); }},

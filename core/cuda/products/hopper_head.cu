@@ -111,7 +111,7 @@ bool head_loss(const In& x, const In& weight, const In& targets, const Out& loss
   check(cudaMemsetAsync(again, 0, sizeof(Again), stream()));
   const dim3 block = row_block(warp_size);
   shift_kernel<<<blocks_for(rows, block.y), block, 0, stream()>>>(x, weight, targets.data<int32_t>(), shifts, again,
-                                                                  index_fault());
+                                                                  index_fault("cross_entropy"));
   multiply<Bf16Rows, Bf16Rows>(factors, rows, classes, Swept<Exponentiate>{sweep});
   sum_partials(sweep.partials, strips, scales);
 
