@@ -24,8 +24,10 @@ bool loses_gradient(const Tensors& inputs) {
 void run_checked(const Backward& backward, const Tensor& dy, Slots dx) {
   std::vector<int64_t> before;
   for (const GradientSlot* slot : dx) before.push_back(slot != nullptr ? slot->contributions() : 0);
+  const auto postponed = [] { return current_pass().postponed ? current_pass().postponed->size() : 0; };
+  const size_t postponed_before = postponed();
   backward(dy, dx);
-  const bool may_follow = current_pass().postponed && !current_pass().postponed->empty();
+  const bool may_follow = postponed() > postponed_before;
   for (size_t i = 0; i < dx.size(); ++i) {
     require(!dx[i] || (may_follow && dx[i]->is_leaf()) || dx[i]->contributions() > before[i],
             "input {0} wants a gradient and got none; add one to dx[{0}], or pass that input detached", i);

@@ -36,6 +36,8 @@ void GradientSlot::note_contribution() {
 void GradientSlot::add(const Tensor& gradient) {
   require(gradient && is_floating(gradient.dtype()) && gradient.shape() == shape_, "{} is no gradient for {}{}",
           gradient, dtype_, shape_);
+  require(gradient.device() == device_, "the gradient {} is on {}, but its tensor on {}", gradient, gradient.device(),
+          device_);
   if (!written_ && !leaf_) {
     value_ = raw::cast(gradient, dtype_);
     note_contribution();

@@ -10,6 +10,7 @@ namespace quern {
 Tensor router_logits(const Tensor& x, const Tensor& weight) {
   require_floating("router_logits", x);
   require_floating("router_logits", weight);
+  require_same_device("router_logits", x, {weight});
   require(x.rank() == 2 && weight.rank() == 2 && x.size(1) == weight.size(1),
           "router_logits: the input {} does not fit the weight {}", x, weight);
   const Tensor input = cast(x, weight.dtype());
@@ -46,6 +47,7 @@ Tensor count_ids(const Tensor& ids, int64_t limit) {
 void add_counts(const Tensor& total, const Tensor& counts) {
   require_indices("add_counts", total);
   require_indices("add_counts", counts);
+  require_same_device("add_counts", total, {counts});
   require(total.shape() == counts.shape(), "add_counts: {} does not fit the total {}", counts, total);
   const Tensor dense = raw::contiguous(total);
   kernels::add_counts(raw::contiguous(counts), dense);

@@ -11,6 +11,7 @@ void check_experts(const ExpertWeights& experts, const Tensor& x) {
   const auto& [gate, up, down] = experts;
   require(!gate.empty() && up.size() == gate.size() && down.size() == gate.size(),
           "expert_mlp: there are {} gates, {} ups and {} downs", gate.size(), up.size(), down.size());
+  for (const Tensors* matrices : {&gate, &up, &down}) require_same_device("expert_mlp", x, *matrices);
   const Tensor& first = gate.front();
   require_floating("expert_mlp", first);
   require(first.rank() == 2 && first.numel() > 0 && first.size(1) == x.size(1),
@@ -32,6 +33,7 @@ Tensor expert_mlp(const Tensor& x, const Tensor& chosen, const Tensor& weights, 
   require_floating("expert_mlp", x);
   require_choices("expert_mlp", chosen);
   require_floating("expert_mlp", weights);
+  require_same_device("expert_mlp", x, {chosen, weights});
   require(x.rank() == 2 && x.size(0) == chosen.size(0) && weights.shape() == chosen.shape(),
           "expert_mlp: the input {}, choices {} and weights {} do not fit each other", x, chosen, weights);
   require(max_rows >= 0, "expert_mlp: max_rows is {}", max_rows);

@@ -14,8 +14,11 @@ Grouping grouping_of(const char* op, const RankRoutes& routes) {
   return {.places = routes.places, .sources = routes.sources};
 }
 
-void require_rows(const char* op, const Tensor& x, int64_t rows) {
+/// `list` has an entry for each row.
+void require_rows(const char* op, const Tensor& x, const Tensor& list) {
   require_floating(op, x);
+  require_same_device(op, x, {list});
+  const int64_t rows = list.size(0);
   require(x.rank() == 2 && x.size(0) == rows, "{}: the routes are for a matrix of {} rows, not {}", op, rows, x);
 }
 
@@ -39,7 +42,7 @@ RankRoutes route_to_ranks(const Tensor& chosen, int64_t ranks, int64_t experts_p
 
 Tensor spread(const Tensor& x, const RankRoutes& routes) {
   const Grouping grouping = grouping_of("spread", routes);
-  require_rows("spread", x, routes.places.size(0));
+  require_rows("spread", x, routes.places);
   return record("spread", {x}, grouping.spread(x), [grouping](const Tensor& dy, Slots dx) {
     dx[0]->write(dy.dtype(), [&](const Tensor& out, const Tensor& addend) { grouping.collect(dy, out, addend); });
   });
@@ -47,7 +50,7 @@ Tensor spread(const Tensor& x, const RankRoutes& routes) {
 
 Tensor collect(const Tensor& y, const RankRoutes& routes) {
   const Grouping grouping = grouping_of("collect", routes);
-  require_rows("collect", y, routes.sources.numel());
+  require_rows("collect", y, routes.sources);
   const Tensor x = Tensor::empty({routes.places.size(0), y.size(1)}, y.dtype(), y.device());
   grouping.collect(y, x);
   return record("collect", {y}, x, [grouping](const Tensor& dx, Slots dy) { dy[0]->add(grouping.spread(dx)); });

@@ -16,6 +16,7 @@ using Qkv = std::array<Tensor, 3>;
 
 void check_shapes(const Tensor& q, const Tensor& k, const Tensor& v) {
   require_floating("attention", q);
+  require_same_device("attention", q, {k, v});
   const bool fits = q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && q.size(1) <= k.size(1) &&
                     q.shape().without(2).without(1) == k.shape().without(2).without(1) &&
                     k.shape().without(3) == v.shape().without(3) && k.size(2) > 0 && q.size(2) % k.size(2) == 0;
@@ -36,6 +37,7 @@ Tensor document_starts(const AttentionOptions& options, const Tensor& q, const T
           "attention: positions need causal attention, and a query for each key");
   require(positions.dtype() == DType::i32 && positions.shape() == Shape{q.size(0), q.size(1)},
           "attention: the positions for q {} must be i32[batch, seq], not {}", q, positions);
+  require_same_device("attention", q, {positions});
   Tensor starts = raw::empty_like(positions);
   kernels::find_documents(raw::contiguous(positions), starts);
   return starts;

@@ -9,6 +9,7 @@ namespace quern {
 
 Tensor dropout(const Tensor& x, double probability, const Tensor& residual) {
   require_floating("dropout", x);
+  require_same_device("dropout", x, {residual});
   if (residual && (residual.shape() != x.shape() || residual.dtype() != x.dtype()))
     return dropout(x, probability) + residual;
   const DrawnMask drawn = draw_mask(probability, x.numel());

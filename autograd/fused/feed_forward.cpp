@@ -10,6 +10,7 @@ namespace {
 /// `layer` lacks only x and the residual.
 Tensor run(const char* op, FeedForward layer, const Tensor& x, const Tensor& residual) {
   require_floating(op, x);
+  require_same_device(op, x, {layer.down.front(), layer.down_bias, residual});
   const auto listed = [](const Tensor& bias) { return bias ? Tensors{bias} : Tensors{}; };
   const std::vector<int64_t> widths = check_projection(op, x, layer.up, listed(layer.up_bias), layer.stored_transposed);
   const Tensor& up = layer.up.front();

@@ -39,6 +39,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, const L
 
 Tensor joint_linear(const Tensor& x, const Tensors& weights, const Tensors& biases, const LinearOptions& options) {
   require_floating("linear", x);
+  require_same_device("linear", x, {options.residual});
   const std::vector<int64_t> widths = check_projection("linear", x, weights, biases, options.transposed);
   const bool suits_fp8 = x.numel() > 0 && x.size(-1) % fp8_alignment == 0 &&
                          std::ranges::all_of(widths, [](int64_t width) { return width % fp8_alignment == 0; });

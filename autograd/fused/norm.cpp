@@ -24,6 +24,7 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
                  const Tensor& next) {
   require_floating(op, input);
   require_floating(op, weight);
+  require_same_device(op, input, {weight, bias});
   require(input.rank() > 0 && weight.shape() == Shape{input.size(-1)}, "{}: the input {} does not fit the weight {}",
           op, input, weight);
   require(!bias || (bias.shape() == weight.shape() && bias.dtype() == weight.dtype()),

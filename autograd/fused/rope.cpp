@@ -8,6 +8,7 @@ namespace quern {
 
 Tensor rope(const Tensor& x, const Tensor& table, const RopeOptions& options) {
   require_floating("rope", x);
+  require_same_device("rope", x, {table, options.query_norm, options.key_norm});
   const RopeSpec spec{options.query_heads, options.key_heads, static_cast<float>(options.eps)};
   require(x.rank() == 4 && x.size(3) % 2 == 0 && x.size(3) <= RopeSpec::max_head_dim,
           "rope: {} is not [batch, seq, heads, head_dim] with an even head_dim of at most {}", x,

@@ -112,6 +112,7 @@ Tensor equal(const Tensor& a, const Tensor& b) { return map("equal", fn::Equal{}
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   require_present("where", condition);
   const DType dtype = common_dtype("where", a, b);
+  require_same_device("where", a, {condition});
   const Shape shape = broadcast("where", condition.shape(), broadcast("where", a.shape(), b.shape()));
   const Tensor y = Tensor::empty(shape, dtype, a.device());
   kernels::ternary(fn::Select{}, raw::expand(condition, shape), raw::expand(a, shape), raw::expand(b, shape), y);

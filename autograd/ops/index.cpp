@@ -24,6 +24,7 @@ Tensor arange(int64_t count, Device device) {
 Tensor take_rows(const Tensor& table, const Tensor& ids) {
   require_indices("take_rows", ids);
   require_dimension("take_rows", table, 0);
+  require_same_device("take_rows", table, {ids});
   const Shape row = table.shape().without(0);
   const Shape all{table.size(0), row.numel()};
   const Shape taken{ids.numel(), row.numel()};
@@ -43,6 +44,7 @@ Tensor take_rows(const Tensor& table, const Tensor& ids) {
 Tensor gather(const Tensor& x, int dim, const Tensor& index) {
   require_indices("gather", index);
   require_dimension("gather", x, dim);
+  require_same_device("gather", x, {index});
   require(index.rank() == x.rank() && index.shape().without(dim) == x.shape().without(dim),
           "gather: {} and the index {} may differ only in dimension {}", x, index, dim);
   if (x.shape().axis(dim) != x.rank() - 1) {

@@ -92,6 +92,7 @@ Tensor concat(const Tensors& parts, int dim) {
   require(!parts.empty(), "concat: there is nothing to join");
   const Tensor& first = parts.front();
   require_dimension("concat", first, dim);
+  require_same_device("concat", first, parts);
   std::vector<int64_t> sizes;
   for (const Tensor& part : parts) {
     require(part.rank() == first.rank() && part.shape().without(dim) == first.shape().without(dim) &&
@@ -117,6 +118,7 @@ Tensor stack(const Tensors& parts, int dim) {
     require_room("stack", part, dim);
     require(part.shape() == parts[0].shape() && part.dtype() == parts[0].dtype(), "stack: {} and {} differ", parts[0],
             part);
+    require_same_device("stack", parts[0], {part});
     widened.push_back(unsqueeze(part, dim));
   }
   return concat(widened, dim);

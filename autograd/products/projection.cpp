@@ -99,6 +99,8 @@ std::vector<int64_t> check_projection(const char* op, const Tensor& x, const Ten
                                       bool stored_transposed) {
   require(!weights.empty() && (biases.empty() || biases.size() == weights.size()), "{}: {} weights and {} biases", op,
           weights.size(), biases.size());
+  require_same_device(op, x, weights);
+  require_same_device(op, x, biases);
   std::vector<int64_t> widths;
   for (const Tensor& weight : weights) {
     require_floating(op, weight);

@@ -1,9 +1,11 @@
+#include <quern/autograd/experts.h>
 #include <quern/autograd/fused.h>
 #include <quern/autograd/gradcheck.h>
 #include <quern/autograd/random.h>
 #include <quern/autograd/recompute.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/graph.h>
+#include <quern/core/runtime/counting.h>
 
 #include "misuse.h"
 
@@ -49,12 +51,53 @@ TEST(Misuse, OfAGeneralOpNamesItAndTheShapes) {
       {"take_rows needs i32 indices", [&] { take_rows(x, x); }},
       {"gather: f32[2, 3] and the index i32[3]", [&] { gather(x, 1, ids); }},
   });
-  if (default_device() == Device::cpu) return;
-  const Tensor on_host = Tensor::zeros({3, 3}, DType::f32, Device::cpu);
-  expect_refused({
-      {"matmul: f32[2, 3] is on cuda, but f32[3, 3] on cpu", [&] { matmul(x, on_host); }},
-      {"unlike the other tensors", [&] { linear(x, on_host); }},
-  });
+}
+
+TEST(Misuse, OfDevicesNamesTheOpAndBothTensors) {
+  if (default_device() == Device::cpu) runtime::use_counting_gpu();
+  const auto on = [](Device device) {
+    return [=](const Shape& shape, DType dtype = DType::f32) { return Tensor::zeros(shape, dtype, device); };
+  };
+  const auto host = on(Device::cpu);
+  const auto gpu = on(Device::cuda);
+  const Tensor x = host({4, 4});
+  const Tensor stray = gpu({4, 4});
+  const Tensor row = gpu({4});
+  const Tensor ids = gpu({4}, DType::i32);
+  const Tensor choices = host({4, 4}, DType::i32);
+  const Tensor heads = host({1, 4, 1, 4});
+  const std::vector<std::pair<std::string, std::function<void()>>> cases{
+      {"+", [&] { x + stray; }},
+      {"matmul", [&] { matmul(x, stray); }},
+      {"where", [&] { where(stray, x, x); }},
+      {"concat", [&] { concat({x, stray}); }},
+      {"stack", [&] { stack({x, stray}); }},
+      {"take_rows", [&] { take_rows(x, ids); }},
+      {"gather", [&] { gather(x, 1, gpu({4, 1}, DType::i32)); }},
+      {"linear", [&] { linear(x, stray); }},
+      {"linear", [&] { linear(x, x, row); }},
+      {"linear", [&] { linear(x, x, {}, {stray}); }},
+      {"rms_norm", [&] { rms_norm(x, row, 0); }},
+      {"layer_norm", [&] { layer_norm(x, host({4}), row, 0); }},
+      {"swiglu_mlp", [&] { swiglu_mlp(x, x, stray, x); }},
+      {"gelu_mlp", [&] { gelu_mlp(x, x, {}, stray, {}); }},
+      {"dropout", [&] { dropout(x, 0.5, stray); }},
+      {"rope", [&] { rope(heads, stray, {.query_heads = 1}); }},
+      {"attention", [&] { attention(heads, heads, gpu(heads.shape())); }},
+      {"attention", [&] { attention(heads, heads, heads, {.positions = gpu({1, 4}, DType::i32)}); }},
+      {"cross_entropy", [&] { cross_entropy(x, ids); }},
+      {"linear_cross_entropy", [&] { linear_cross_entropy(x, stray, host({4}, DType::i32)); }},
+      {"router_logits", [&] { router_logits(x, stray); }},
+      {"add_counts", [&] { add_counts(host({4}, DType::i32), ids); }},
+      {"expert_mlp", [&] { expert_mlp(x, choices, stray, {{x}, {x}, {x}}); }},
+      {"expert_mlp", [&] { expert_mlp(x, choices, x, {{x}, {x}, {stray}}); }},
+      {"spread", [&] { spread(x, route_to_ranks(gpu({4, 1}, DType::i32), 1, 1, 4)); }},
+  };
+  for (const auto& [op, commit] : cases) {
+    const Tensor& first = op == "rope" || op == "attention" ? heads : op == "add_counts" ? ids : x;
+    EXPECT_TRUE(fails_with(fmt::format("{}: {} is on cpu, but", op, first), commit));
+  }
+  EXPECT_TRUE(fails_with("the gradient f32[4, 4] is on cuda", [&] { backward({exp(variable(x))}, {stray}); }));
 }
 
 TEST(Misuse, OfAFusedOpNamesItAndTheShapes) {
