@@ -11,7 +11,8 @@
 mpirun "$@" &
 launcher=$!
 warned=false
-trap 'warned=true; kill -USR1 "$launcher"' USR1
+# One rank is enough, and mpirun's newest child is one. Not every mpirun passes the signal on.
+trap 'warned=true; pkill -USR1 --newest --parent "$launcher"' USR1
 
 wait "$launcher"
 status=$?
