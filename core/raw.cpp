@@ -55,10 +55,25 @@ void refuse_fp8(const char* op, const auto&... tensors) {
   (require(!is_fp8(tensors.dtype()), "{}: {} is FP8, which only matrix products read and write", op, tensors), ...);
 }
 
+/// One past the last element, in the storage.
+int64_t end_of(const Tensor& x) {
+  int64_t end = x.offset() + 1;
+  for (int d = 0; d < x.rank(); ++d) end += (x.shape()[d] - 1) * x.strides()[d];
+  return end;
+}
+
+/// `x` in the shape of `target`, and a copy if writing one element of that might change another of x.
+Tensor source_for(const Tensor& target, const Tensor& x) {
+  const Tensor source = expand(x, target.shape());
+  const bool in_place = source.offset() == target.offset() && source.strides() == target.strides();
+  const bool overlaps = x.storage() == target.storage() && x.offset() < end_of(target) && target.offset() < end_of(x);
+  return overlaps && !in_place ? expand(clone(x), target.shape()) : source;
+}
+
 bool follows(const Tensor& a, const Tensor& b) {
   return a.storage()->is_bound() && a.storage()->block() == b.storage()->block() && a.dtype() == b.dtype() &&
          a.is_contiguous() && b.is_contiguous() && a.shape().without(0) == b.shape().without(0) &&
-         address(a) + a.numel() * size_of(a.dtype()) == address(b);
+         address(a) + a.byte_count() == address(b);
 }
 
 }  // namespace
@@ -141,10 +156,7 @@ Tensor join_spaced(std::span<const Tensor> parts) {
 
 void copy(const Tensor& from, const Tensor& to) {
   refuse_fp8("copy", from, to);
-  const Tensor source = expand(from, to.shape());
-  const bool rearranges =
-      from.storage() == to.storage() && from.offset() == to.offset() && source.strides() != to.strides();
-  kernels::copy(rearranges ? clone(source) : source, to);
+  kernels::copy(source_for(to, from), to);
 }
 
 void fill(const Tensor& x, double value) {
@@ -155,7 +167,7 @@ void fill(const Tensor& x, double value) {
 
 void add_to(const Tensor& total, const Tensor& x) {
   refuse_fp8("add_to", total, x);
-  kernels::binary(fn::Add{}, total, expand(x, total.shape()), total);
+  kernels::binary(fn::Add{}, total, source_for(total, x), total);
 }
 
 Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), x.device()); }

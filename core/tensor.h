@@ -46,6 +46,7 @@ class Tensor {
   int64_t size(int dim) const { return shape_[shape_.axis(dim)]; }
   int64_t numel() const { return shape_.numel(); }
   DType dtype() const { return dtype_; }
+  int64_t byte_count() const { return numel() * size_of(dtype_); }
   Device device() const;
   bool is_contiguous() const { return is_row_major(shape_, strides_); }
 

@@ -127,6 +127,16 @@ TEST_F(Views, AMatrixCanBeSetToItsOwnTranspose) {
   EXPECT_EQ(x.values(), raw::transpose(counting({5, 5})).values());
 }
 
+TEST_F(Views, ThatOverlapAreReadBeforeTheyAreWritten) {
+  const auto part = [](const Tensor& x, int64_t begin) { return raw::slice(x, 0, begin, begin + 4); };
+  const Tensor shifted = counting({5});
+  raw::copy(part(shifted, 0), part(shifted, 1));
+  EXPECT_EQ(shifted.values(), (Floats{0, 0, 1, 2, 3}));
+  const Tensor summed = counting({5});
+  raw::add_to(part(summed, 1), part(summed, 0));
+  EXPECT_EQ(summed.values(), (Floats{0, 1, 3, 5, 7}));
+}
+
 TEST_F(Views, OneLaunchCannotMixDevices) {
   if (!on_gpu()) GTEST_SKIP() << "needs two devices";
   EXPECT_TRUE(fails_with("unlike the other tensors",
