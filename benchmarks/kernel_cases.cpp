@@ -4,7 +4,6 @@
 
 #include <quern/autograd/experts/grouping.h>
 #include <quern/autograd/products/precision.h>
-#include <quern/core/fp8_support.h>
 #include <quern/core/kernels/attention.h>
 #include <quern/core/kernels/norm.h>
 #include <quern/core/kernels/optimizer.h>

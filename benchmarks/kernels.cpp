@@ -39,7 +39,7 @@ double seconds_of(const Work& work) {
 
 double bytes_of(const Work& work) {
   int64_t bytes = 0;
-  for (const Tensor& x : work.moved) bytes += x ? x.numel() * size_of(x.dtype()) : 0;
+  for (const Tensor& x : work.moved) bytes += x ? x.byte_count() : 0;
   return static_cast<double>(bytes);
 }
 

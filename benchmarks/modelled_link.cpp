@@ -54,7 +54,7 @@ void route_evenly(trainers::Trainer& trainer, Traffic& traffic) {
       const auto count = [&traffic, ep](nn::Call& call) {
         traffic.sent = 0;
         for (const Tensor& x : call.inputs)
-          traffic.sent += static_cast<double>(x.numel() * size_of(x.dtype()) * (ep - 1)) / static_cast<double>(ep);
+          traffic.sent += static_cast<double>(x.byte_count() * (ep - 1)) / static_cast<double>(ep);
       };
       module->add_hooks({.pre_forward = count, .capturable = true});
     }

@@ -66,6 +66,8 @@ void select_gpu(int index) {
 
 std::string device_name(Device device) { return runtime::Runtime::of(device).backend().name(); }
 
+int compute_capability() { return runtime::Runtime::of(Device::cuda).backend().compute_capability(); }
+
 Device default_device() {
   if (selection.default_device) return *selection.default_device;
   return gpu_count() > 0 ? Device::cuda : Device::cpu;

@@ -19,6 +19,10 @@ int gpu_count();
 void select_gpu(int index);
 /// Such as "NVIDIA H100 80GB HBM3".
 std::string device_name(Device device);
+/// Of this process's GPU, such as 90 for an H100's 9.0.
+int compute_capability();
+/// The CPU emulates FP8 products.
+inline bool has_fp8(Device device) { return device == Device::cpu || compute_capability() >= 89; }
 
 /// Where new tensors go: the GPU if there is one, until this is changed.
 Device default_device();

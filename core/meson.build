@@ -1,6 +1,5 @@
 core_sources = files(
   'device.cpp',
-  'fp8_support.cpp',
   'graph.cpp',
   'kernels/attention.cpp',
   'launch.cpp',

@@ -1,4 +1,5 @@
 #include <array>
+#include <optional>
 
 #include <quern/core/runtime/runtime.h>
 #include <quern/core/stream.h>
@@ -23,6 +24,6 @@ std::string Stream::name() const { return runtime::Runtime::of(device_).stream_n
 
 StreamScope::StreamScope(Stream stream) : outer_(Stream::current(stream.device())) { scoped(stream.device()) = stream; }
 
-StreamScope::~StreamScope() { scoped(outer_->device()) = outer_; }
+StreamScope::~StreamScope() { scoped(outer_.device()) = outer_; }
 
 }  // namespace quern

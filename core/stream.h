@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -36,7 +35,7 @@ class StreamScope {
   StreamScope& operator=(const StreamScope&) = delete;
 
  private:
-  std::optional<Stream> outer_;
+  Stream outer_;
 };
 
 }  // namespace quern

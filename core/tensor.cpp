@@ -20,9 +20,7 @@ int64_t bytes_for(const Shape& shape, DType dtype) {
   return bytes;
 }
 
-std::span<const std::byte> bytes_of(const In& view) {
-  return {view.bytes, static_cast<size_t>(view.numel() * size_of(view.dtype))};
-}
+std::span<const std::byte> bytes_of(const In& view) { return {view.bytes, static_cast<size_t>(view.byte_count())}; }
 
 /// Reads on a stream of its own, so that it waits for the tensor's writer and not for all that was queued since.
 template <class T>

@@ -25,6 +25,7 @@ struct View {
     return reinterpret_cast<Pointer<T>>(bytes);
   }
   constexpr int64_t numel() const { return shape.numel(); }
+  constexpr int64_t byte_count() const { return numel() * size_of(dtype); }
 
   // An absent view stays absent.
 

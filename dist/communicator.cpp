@@ -15,11 +15,9 @@ void check_reducible(const char* op, const Tensor& x) {
   require(x.dtype() != DType::bf16, "{}: sums are made in f32 or i32, not {}", op, x);
 }
 
-int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
-
 int64_t remote_bytes(const std::vector<Message>& messages, int rank) {
   int64_t bytes = 0;
-  for (const auto& [tensor, peer] : messages) bytes += peer != rank ? bytes_of(tensor) : 0;
+  for (const auto& [tensor, peer] : messages) bytes += peer != rank ? tensor.byte_count() : 0;
   return bytes;
 }
 
@@ -41,20 +39,20 @@ void Communicator::check_parts(const char* op, const Tensor& part, const Tensor&
 
 void Communicator::all_gather(const Tensor& part, const Tensor& whole) {
   check_parts("all_gather", part, whole);
-  issue((size_ - 1) * bytes_of(part), [&] { launch_all_gather(part, whole); });
+  issue((size_ - 1) * part.byte_count(), [&] { launch_all_gather(part, whole); });
 }
 
 void Communicator::reduce_scatter(const Tensor& whole, const Tensor& part) {
   check_parts("reduce_scatter", part, whole);
   check_reducible("reduce_scatter", whole);
-  issue((size_ - 1) * bytes_of(part), [&] { launch_reduce_scatter(whole, part); });
+  issue((size_ - 1) * part.byte_count(), [&] { launch_reduce_scatter(whole, part); });
 }
 
 void Communicator::all_reduce(const Tensor& x, Reduction reduction) {
   check_tensor("all_reduce", x, stream_.device());
   check_reducible("all_reduce", x);
   if (size_ == 1) return;
-  issue(2 * bytes_of(x) * (size_ - 1) / size_, [&] { launch_all_reduce(x, reduction); });
+  issue(2 * x.byte_count() * (size_ - 1) / size_, [&] { launch_all_reduce(x, reduction); });
 }
 
 void Communicator::exchange(const std::vector<Message>& sends, const std::vector<Message>& receives, const char* name) {

@@ -35,7 +35,9 @@ class ShardedModel final : public nn::Store {
   ~ShardedModel() override;
 
   bool is_whole() const override { return everyone_.size() == 1; }
-  void announce(const std::string& call) override { mesh_.world().agree({call}); }
+  void announce(const std::string& call, const std::vector<std::string>& details) override {
+    mesh_.world().agree({call, details});
+  }
   void finish_gradients() override;
   void sum_over_processes(const Tensor& x) override { everyone_.all_reduce(x); }
   void max_over_processes(const Tensor& x) override { everyone_.all_reduce(x, Reduction::max); }

@@ -84,9 +84,9 @@ nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
   require(!positions || (positions.rank() == 2 && positions.size(0) == inputs.size(0)),
           "Step: the positions, {}, must be [samples, seq] for the inputs, {}", positions, inputs);
-  layout_->call_order().announce(
-      fmt::format("{} on {} samples with microbatches = {}", action, inputs.size(0), options_.microbatches),
-      {inputs, targets, positions});
+  layout_->call_order().announce(fmt::format("{} on {} samples with microbatches = {}{}", action, inputs.size(0),
+                                             options_.microbatches, options_.overlap ? "" : " and no overlap"),
+                                 {inputs, targets, positions});
   return batch.map([&](const Tensor& x) { return raw::move_to(x, layout_->mesh().world().device()); });
 }
 
@@ -119,8 +119,11 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
   choice_ = choose_graph_mode(model_, options_.graph);
-  if (Signature signature = signature_of(batch);
-      signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none) {
+  for (const nn::Parameter& parameter : optimizer_.parameters()) parameter.clear_gradient();
+  Signature signature = signature_of(batch);
+  const bool is_eager = signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none;
+  // If one rank is, all are: a replay runs no host code, and so has no calls to compare.
+  if (layout_->mesh().world().agree({.call = "queues a step", .flag = is_eager})) {
     drop_graph();
     Outputs outputs = launch(batch);
     signature_ = std::move(signature);
@@ -130,7 +133,6 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   raw::copy(batch.inputs, graph_inputs_.inputs);
   raw::copy(batch.targets, graph_inputs_.targets);
   if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
-  optimizer_.zero_grad();
   graph_.value().replay();
   return graph_outputs_;
 }
@@ -183,7 +185,6 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
           batch.inputs.size(0), options_.microbatches);
   ExpertParallel* experts = layout_->expert_parallel();
   const auto bounded = experts != nullptr ? experts->bound(options_.overlap) : nullptr;
-  optimizer_.zero_grad();
 
   const Tensor scale = 1 / clamp(count_targets(batch), 1, std::numeric_limits<float>::max());
   const Executor::Job job{.batch = batch,

@@ -17,6 +17,7 @@ struct Statement {
   std::string call;                  ///< all ranks must have the same
   std::vector<std::string> details;  ///< those of one group must
   int group = 0;
+  bool flag = false;  ///< the ranks may differ in this
 };
 
 /// All the ranks of a job. It is a handle, and the job's connections close with the last copy.
@@ -29,7 +30,7 @@ class World {
   Device device() const;
 
   /// The communicator of these ranks, in this order, on the stream of that name. The first call for it waits for
-  /// all the members.
+  /// all the members. Nothing compares their calls; for that, see <quern/dist/collectives.h>.
   Communicator& group(const std::vector<int>& members, std::string_view stream) const;
   Communicator& everyone() const;
 
@@ -39,7 +40,8 @@ class World {
   std::vector<std::string> share(const std::string& text) const { return channel().share(text); }
   /// Fails on all ranks, with the first line in which two differ, where they would go on to hang or to sum the wrong
   /// things. It waits for the other hosts, but for no device. Leaving the job counts as a statement too.
-  void agree(const Statement& statement) const;
+  /// Gives whether any rank has raised its flag.
+  bool agree(const Statement& statement) const;
   /// Ends every rank now.
   [[noreturn]] void abort(int status) const;
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <set>
 
-#include <quern/core/fp8_support.h>
 #include <quern/core/raw.h>
 #include <quern/nn/fp8.h>
 
@@ -88,6 +87,7 @@ void Fp8::drop_copies() const {
 }
 
 void Fp8::finish_step(const Tensor& applied) {
+  scales_.store().announce("finishes a step of FP8", {});
   scales_.store().max_over_processes(scales_);
   kernels::advance_scales(applied, scales_);
   state_.calibrating = false;

@@ -1,25 +1,9 @@
 #include <cmath>
-#include <map>
-#include <mutex>
 #include <numeric>
 
 #include <quern/nn/layers.h>
 
 namespace quern::nn {
-namespace {
-
-/// A module does not know its JointLinears, so they are looked up here, by owner.
-struct Products {
-  std::mutex mutex;
-  std::map<const ModuleBase*, std::vector<JointLinear*>> by_owner;
-};
-
-Products& products() {
-  static Products all;
-  return all;
-}
-
-}  // namespace
 
 JointLinear::JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>& parts, const LinearSpec& spec)
     : owner_(owner), in_(in), parts_(parts), transposed_(spec.transposed) {
@@ -28,23 +12,15 @@ JointLinear::JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>&
     weights_.push_back(owner.add_parameter(prefix + "weight", transposed_ ? Shape{in, out} : Shape{out, in}, init));
     if (spec.bias) biases_.push_back(owner.add_parameter(prefix + "bias", {out}, Init::constant(0)));
   }
-  const std::scoped_lock lock(products().mutex);
-  products().by_owner[&owner].push_back(this);
-}
-
-JointLinear::~JointLinear() {
-  const std::scoped_lock lock(products().mutex);
-  const auto entry = products().by_owner.find(&owner_);
-  std::erase(entry->second, this);
-  if (entry->second.empty()) products().by_owner.erase(entry);
+  owner.products_.push_back(self_);
 }
 
 std::vector<JointLinear*> JointLinear::all_in(ModuleBase& model) {
-  const std::scoped_lock lock(products().mutex);
   std::vector<JointLinear*> all;
   for (const ModuleBase* module : model.modules()) {
-    if (const auto entry = products().by_owner.find(module); entry != products().by_owner.end())
-      all.insert(all.end(), entry->second.begin(), entry->second.end());
+    for (const auto& product : module->products_) {
+      if (const auto alive = product.lock()) all.push_back(alive.get());
+    }
   }
   return all;
 }

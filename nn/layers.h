@@ -24,7 +24,6 @@ class JointLinear {
   };
 
   JointLinear(ModuleBase& owner, int64_t in, const std::vector<Part>& parts, const LinearSpec& spec);
-  ~JointLinear();
   JointLinear(const JointLinear&) = delete;
   JointLinear& operator=(const JointLinear&) = delete;
 
@@ -52,6 +51,7 @@ class JointLinear {
   Parameters weights_;
   Parameters biases_;
   Adapters adapters_;
+  std::shared_ptr<JointLinear> self_{std::make_shared<char>(), this};  ///< owns nothing, and expires with this
 };
 
 /// A layer whose result has a residual added to it, if one is given, inside its last kernel.

@@ -14,6 +14,8 @@
 
 namespace quern::nn {
 
+class JointLinear;
+
 /// What all modules share, whatever their signature: children, parameters and hooks.
 class ModuleBase {
  public:
@@ -88,6 +90,8 @@ class ModuleBase {
   Tensors invoke(Tensors inputs, const Body& body);
 
  private:
+  friend class JointLinear;
+
   struct OwnParameter {
     std::string name;
     Parameter parameter;
@@ -107,6 +111,7 @@ class ModuleBase {
   ModuleBase* parent_ = nullptr;
   std::vector<std::unique_ptr<ModuleBase>> children_;
   std::vector<OwnParameter> parameters_;
+  std::vector<std::weak_ptr<JointLinear>> products_;
   std::shared_ptr<HookList> hooks_ = std::make_shared<HookList>();
   std::shared_ptr<Store> store_;
   int64_t latest_tape_ = 0;

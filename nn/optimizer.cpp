@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <optional>
 #include <set>
+
+#include <fmt/format.h>
 
 #include <quern/autograd/ops.h>
 #include <quern/core/kernels/optimizer.h>
@@ -38,7 +41,7 @@ void require_fraction(const char* name, double value) {
   require(value >= 0 && value < 1, "optimizer: {} is {}, which is not in [0, 1)", name, value);
 }
 
-void require_amount(const char* name, auto value) {
+void require_amount(const char* name, double value) {
   require(value >= 0 && std::isfinite(static_cast<float>(value)),
           "optimizer: {} is {}, and must be finite and at least 0", name, value);
 }
@@ -53,12 +56,39 @@ UpdateReport UpdateReport::read(const Tensor& state) {
 Optimizer::Optimizer(const Parameters& parameters, const Common& common) : common_(common) {
   std::ranges::copy_if(parameters, std::back_inserter(parameters_), &Parameter::trainable);
   require(!parameters_.empty(), "optimizer: there is no trainable parameter");
-  require_amount("weight_decay", common.weight_decay);
-  require_amount("max_grad_norm", common.max_grad_norm);
-  require_amount("min_lr", common.schedule.min_lr);
-  require_amount("warmup_steps", common.schedule.warmup_steps);
-  require_amount("decay_steps", common.schedule.decay_steps);
-  require(common.schedule.type == Schedule::Type::constant || common.schedule.total_steps > 0,
+  check();
+  make_runs();
+  state_ = Tensor::empty({state_words}, DType::i32, parameters_.front().shard().master.device());
+  set_counters({.lr = common.lr});
+}
+
+void Optimizer::check() const {
+  const Schedule& schedule = common_.schedule;
+  std::vector<std::string> details{
+      fmt::format("keeps the {} moments [{}]", common_.moment_dtype, fmt::join(common_.moments, ", ")),
+      fmt::format("has schedule type {}", static_cast<int>(schedule.type))};
+  const auto amounts = std::to_array<std::pair<const char*, double>>({
+      {"lr", common_.lr},
+      {"weight_decay", common_.weight_decay},
+      {"max_grad_norm", common_.max_grad_norm},
+      {"beta1", common_.beta1},
+      {"beta2", common_.beta2},
+      {"eps", common_.eps},
+      {"momentum", common_.momentum},
+      {"min_lr", schedule.min_lr},
+      {"warmup_steps", schedule.warmup_steps},
+      {"total_steps", schedule.total_steps},
+      {"decay_steps", schedule.decay_steps},
+  });
+  for (const auto& [name, value] : amounts) details.push_back(fmt::format("has {} {}", name, value));
+  for (const Parameter& parameter : parameters_) details.push_back("optimizes " + parameter.name());
+  announce("makes an optimizer", details);
+
+  require_fraction("beta1", common_.beta1);
+  require_fraction("beta2", common_.beta2);
+  require_fraction("momentum", common_.momentum);
+  for (const auto& [name, value] : amounts) require_amount(name, value);
+  require(schedule.type == Schedule::Type::constant || schedule.total_steps > 0,
           "optimizer: a decaying schedule needs total_steps");
   std::set<std::pair<const Store*, std::string_view>> seen;
   for (const Parameter& parameter : parameters_) {
@@ -67,11 +97,13 @@ Optimizer::Optimizer(const Parameters& parameters, const Common& common) : commo
     require(parameter.store().is_whole() == parameters_.front().store().is_whole(),
             "optimizer: only one of {} and {} is of a sharded model", parameters_.front().name(), parameter.name());
   }
+}
 
+void Optimizer::make_runs() {
   // Matrices before vectors, as flat buffers hold them.
   std::vector<std::pair<size_t, int64_t>> places(parameters_.size());  // each shard's run, and its end there
   for (const bool matrices : {true, false}) {
-    const float decay = matrices ? static_cast<float>(common.weight_decay) : 0;
+    const float decay = matrices ? static_cast<float>(common_.weight_decay) : 0;
     for (size_t i = 0; i < parameters_.size(); ++i) {
       const Shard& shard = parameters_[i].shard();
       if ((parameters_[i].shape().rank() > 1) != matrices || shard.master.numel() == 0) continue;
@@ -85,18 +117,20 @@ Optimizer::Optimizer(const Parameters& parameters, const Common& common) : commo
 
   const Device device = parameters_.front().shard().master.device();
   for (Run& run : runs_) {
-    if (!common.moments.empty()) run.m = Tensor::zeros(run.shard.master.shape(), common.moment_dtype, device);
-    if (common.moments.size() > 1) run.v = Tensor::zeros(run.shard.master.shape(), common.moment_dtype, device);
+    if (!common_.moments.empty()) run.m = Tensor::zeros(run.shard.master.shape(), common_.moment_dtype, device);
+    if (common_.moments.size() > 1) run.v = Tensor::zeros(run.shard.master.shape(), common_.moment_dtype, device);
   }
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& master = parameters_[i].shard().master;
     const auto [run, end] = places[i];
-    Tensors& views = moments_.emplace_back(common.moments.size(), master);
+    Tensors& views = moments_.emplace_back(common_.moments.size(), master);
     for (size_t k = 0; k < views.size() && master.numel() > 0; ++k)
       views[k] = raw::slice(k == 0 ? runs_[run].m : runs_[run].v, 0, end - master.numel(), end);
   }
-  state_ = Tensor::empty({state_words}, DType::i32, device);
-  set_counters({.lr = common.lr});
+}
+
+void Optimizer::announce(const std::string& call, const std::vector<std::string>& details) const {
+  parameters_.front().store().announce(call, details);
 }
 
 OptimizerCounters Optimizer::counters() const {
@@ -113,6 +147,7 @@ void Optimizer::set_counters(const OptimizerCounters& counters) const {
 }
 
 void Optimizer::set_lr(double lr) const {
+  announce(fmt::format("sets lr to {}", lr));
   require_amount("lr", lr);
   raw::fill(word_at(state_, offsetof(UpdateState, peak_lr)), std::bit_cast<int32_t>(static_cast<float>(lr)));
 }
@@ -131,6 +166,7 @@ Tensor Optimizer::sum_of_squares() const {
 }
 
 void Optimizer::step(const Tensor& cancel) {
+  announce("updates the weights");
   require(!cancel || cancel.numel() == 1, "optimizer: cancel must be one value, not {}", cancel);
   for (const Store* finished = nullptr; const Parameter& parameter : parameters_) {
     if (std::exchange(finished, &parameter.store()) != &parameter.store()) parameter.store().finish_gradients();
@@ -141,44 +177,46 @@ void Optimizer::step(const Tensor& cancel) {
   kernels::plan_update(policy, cancel ? where(cancel, Tensor::full({}, -1, DType::f32, sum.device()), sum) : sum,
                        state_);
   for (const Run& run : runs_) update(run);
-  for (const Parameter& parameter : parameters_) parameter.mark_updated();
-  zero_grad();
+  for (const Parameter& parameter : parameters_) {
+    parameter.mark_updated();
+    parameter.clear_gradient();
+  }
 }
 
 void Optimizer::zero_grad() const {
+  announce("discards its gradients");
   for (const Parameter& parameter : parameters_) parameter.clear_gradient();
 }
 
 AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, {options.lr,
-                             options.weight_decay,
-                             options.max_grad_norm,
-                             options.schedule,
-                             {"exp_avg", "exp_avg_sq"},
-                             options.beta1,
-                             options.beta2,
-                             options.compact ? DType::bf16 : DType::f32}),
-      options_(options) {
-  require_fraction("beta1", options.beta1);
-  require_fraction("beta2", options.beta2);
+    : Optimizer(parameters, {.lr = options.lr,
+                             .weight_decay = options.weight_decay,
+                             .max_grad_norm = options.max_grad_norm,
+                             .schedule = options.schedule,
+                             .moments = {"exp_avg", "exp_avg_sq"},
+                             .beta1 = options.beta1,
+                             .beta2 = options.beta2,
+                             .eps = options.eps,
+                             .moment_dtype = options.compact ? DType::bf16 : DType::f32}) {
   require(static_cast<float>(options.eps) > 0, "optimizer: eps must be above 0, not {}", options.eps);
 }
 
 void AdamW::update(const Run& run) const {
-  const AdamWRule rule{static_cast<float>(1 - options_.beta1), static_cast<float>(1 - options_.beta2),
-                       static_cast<float>(options_.eps), run.weight_decay};
+  const AdamWRule rule{static_cast<float>(1 - common().beta1), static_cast<float>(1 - common().beta2),
+                       static_cast<float>(common().eps), run.weight_decay};
   kernels::adamw(rule, state(), run.shard.gradient, run.shard.master, run.m, run.v, run.shard.compute);
 }
 
 Sgd::Sgd(const Parameters& parameters, const SgdOptions& options)
-    : Optimizer(parameters, {options.lr, options.weight_decay, options.max_grad_norm, options.schedule,
-                             std::vector<std::string>(options.momentum > 0 ? 1 : 0, "momentum_buffer")}),
-      options_(options) {
-  require_fraction("momentum", options.momentum);
-}
+    : Optimizer(parameters, {.lr = options.lr,
+                             .weight_decay = options.weight_decay,
+                             .max_grad_norm = options.max_grad_norm,
+                             .schedule = options.schedule,
+                             .moments = std::vector<std::string>(options.momentum > 0 ? 1 : 0, "momentum_buffer"),
+                             .momentum = options.momentum}) {}
 
 void Sgd::update(const Run& run) const {
-  const SgdRule rule{static_cast<float>(options_.momentum), run.weight_decay};
+  const SgdRule rule{static_cast<float>(common().momentum), run.weight_decay};
   kernels::sgd(rule, state(), run.shard.gradient, run.shard.master, run.m, run.shard.compute);
 }
 

@@ -28,6 +28,7 @@ struct OptimizerCounters {
 
 /// Updates each process's shard of the f32 master weights, and their compute copy. Its step count, rate and decision
 /// to skip are on the device, so `step` never waits and can be captured. Vectors get no weight decay.
+/// All processes make it alike, and call `step`, `zero_grad` and the setters together.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
@@ -69,6 +70,8 @@ class Optimizer {
     std::vector<std::string> moments;
     double beta1 = 0;
     double beta2 = 0;
+    double eps = 0;
+    double momentum = 0;
     DType moment_dtype = DType::f32;
   };
   /// Shards that follow each other in memory and are treated alike, so that one launch updates them.
@@ -80,9 +83,14 @@ class Optimizer {
   };
 
   Optimizer(const Parameters& parameters, const Common& common);
+  const Common& common() const { return common_; }
 
  private:
   virtual void update(const Run& run) const = 0;
+  void check() const;
+  void make_runs();
+  /// See Store::announce.
+  void announce(const std::string& call, const std::vector<std::string>& details = {}) const;
   Tensor sum_of_squares() const;
 
   Parameters parameters_;
@@ -112,8 +120,6 @@ class AdamW final : public Optimizer {
 
  private:
   void update(const Run& run) const override;
-
-  AdamWOptions options_;
 };
 
 struct SgdOptions {
@@ -130,8 +136,6 @@ class Sgd final : public Optimizer {
 
  private:
   void update(const Run& run) const override;
-
-  SgdOptions options_;
 };
 
 }  // namespace quern::nn

@@ -48,19 +48,20 @@ Tensor Parameter::assemble(const Tensor& part) const {
 }
 
 Tensor Parameter::full() const {
-  store().announce(fmt::format("calls full() of {}", name()));
+  store().announce(fmt::format("calls full() of {}", name()), {});
   return assemble(shard().master);
 }
 
 Tensor Parameter::full_gradient() const {
   require(trainable(), "parameter {} is frozen, and has no gradient", name());
-  store().announce(fmt::format("calls full_gradient() of {}", name()));
+  store().announce(fmt::format("calls full_gradient() of {}", name()), {});
   store().finish_gradients();
   settle_gradient();
   return assemble(shard().gradient);
 }
 
 void Parameter::assign(const Tensor& whole) const {
+  store().announce(fmt::format("assigns {} to {}", whole, name()), {});
   require(whole.shape() == shape(), "parameter {} has shape {}, and cannot take {}", name(), shape(), whole);
   assign_shard(raw::slice(raw::reshape(whole, {-1}), 0, shard().begin, shard().begin + shard().master.numel()));
 }

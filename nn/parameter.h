@@ -34,8 +34,8 @@ class Store {
   virtual ~Store() = default;
   /// Whether this process holds all of every parameter.
   virtual bool is_whole() const { return true; }
-  /// Fails unless all processes that share the model say the same. `call` is such as "reads w".
-  virtual void announce(const std::string& /*call*/) {}
+  /// Fails unless all processes that share the model say the same. Each line is such as "reads w".
+  virtual void announce(const std::string& /*call*/, const std::vector<std::string>& /*details*/) {}
   /// Completes the gradients of all shards.
   virtual void finish_gradients() {}
   /// Sums an f32 or i32 tensor, in place, over all processes that share the model.

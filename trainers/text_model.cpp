@@ -1,4 +1,7 @@
-#include <quern/nn/hf/config_reader.h>
+#include <nlohmann/json.hpp>
+
+#include <quern/core/io/json.h>
+#include <quern/nn/hf/config.h>
 #include <quern/nn/hf/weights.h>
 #include <quern/trainers/blaming.h>
 #include <quern/trainers/checkpoints/saved_model.h>
@@ -12,7 +15,7 @@ namespace fs = std::filesystem;
 
 /// A config's `eos_token_id` is one id, a list of them, or null.
 void add_stop_tokens(std::string_view text, const fs::path& file, std::vector<int32_t>& ids) {
-  for (const nlohmann::json& id : nn::hf::parse_object(text, file.string()).value("eos_token_id", nlohmann::json())) {
+  for (const nlohmann::json& id : parse_json_object(text, file.string()).value("eos_token_id", nlohmann::json())) {
     if (!id.is_number_integer()) reject("{}: eos_token_id must hold token ids, not {}", file.string(), id.dump());
     ids.push_back(id.get<int32_t>());
   }

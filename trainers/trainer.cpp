@@ -1,4 +1,3 @@
-#include <quern/core/fp8_support.h>
 #include <quern/nn/hf/weights.h>
 #include <quern/trainers/assembly.h>
 #include <quern/trainers/blaming.h>

@@ -120,6 +120,7 @@ class CudaBackend final : public runtime::Backend {
   }
 
   std::string name() const override { return context.properties.name; }
+  int compute_capability() const override { return 10 * context.properties.major + context.properties.minor; }
 
   std::byte* allocate(int64_t bytes) override {
     check(cudaSetDevice(context.gpu));
@@ -192,12 +193,7 @@ class CudaBackend final : public runtime::Backend {
 
   /// Unlike a kernel or a copy, this waits for no multiprocessor or copy engine to come free.
   Work store(int32_t value, int32_t& to) override {
-    static const auto write = [] {
-      void* function = nullptr;  // looked up, since nothing may link libcuda
-      check(cudaGetDriverEntryPointByVersion("cuStreamWriteValue32", &function, 12000, cudaEnableDefault));
-      require(function != nullptr, "CUDA: the driver lacks cuStreamWriteValue32");
-      return reinterpret_cast<PFN_cuStreamWriteValue32_v11070>(function);
-    }();
+    static const auto write = driver_function<PFN_cuStreamWriteValue32_v11070>("cuStreamWriteValue32");
     return [value, address = reinterpret_cast<CUdeviceptr>(&to)] {
       const CUresult status = write(stream(), address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
       require(status == CUDA_SUCCESS, "CUDA: cuStreamWriteValue32 failed with error {}", static_cast<int>(status));

@@ -1,9 +1,10 @@
-// Owners for the CUDA runtime's handles.
+// Handles from the CUDA runtime.
 #pragma once
 
 #include <memory>
 
 #include <quern/core/cuda/context.h>
+#include <quern/core/error.h>
 
 namespace quern::cuda {
 
@@ -21,6 +22,15 @@ std::shared_ptr<T> make_pinned(size_t count) {
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, count * sizeof(T), cudaHostAllocMapped));
   return {static_cast<T*>(memory), cudaFreeHost};
+}
+
+/// Found through the runtime, because a binary that links the driver does not start without one.
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  require(function != nullptr, "CUDA: the driver lacks {}", name);
+  return reinterpret_cast<Function>(function);
 }
 
 }  // namespace quern::cuda

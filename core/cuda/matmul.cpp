@@ -16,7 +16,7 @@ constexpr int64_t vector_bytes = 16;
 bool is_aligned(const In& x) { return reinterpret_cast<uintptr_t>(x.bytes) % vector_bytes == 0; }
 
 In contiguous_copy(const In& x) {
-  const Out result{scratch_bytes(x.numel() * size_of(x.dtype)), x.dtype, x.shape, row_major_strides(x.shape)};
+  const Out result{scratch_bytes(x.byte_count()), x.dtype, x.shape, row_major_strides(x.shape)};
   copy(x, result);
   return as_input(result);
 }

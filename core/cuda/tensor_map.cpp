@@ -1,6 +1,6 @@
 #include <array>
 
-#include <quern/core/cuda/context.h>
+#include <quern/core/cuda/handles.h>
 #include <quern/core/cuda/tensor_map.h>
 
 namespace quern::cuda::hopper {
@@ -18,12 +18,7 @@ bool can_describe(const In& x) {
 }
 
 CUtensorMap describe(const In& x) {
-  // Found through the runtime, because a binary that links the driver does not start without one.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const In stored = as_stored(x);
   const auto bytes = static_cast<cuuint32_t>(size_of(x.dtype));
   const auto as_size = [](int64_t count) { return static_cast<cuuint64_t>(count); };

@@ -14,12 +14,6 @@ namespace quern::cuda::hopper {
 
 constexpr int warpgroup = 128;
 
-/// One instruction, where exp2f takes care of denormal results.
-QUERN_DEVICE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 /// A place in a ring of stages.
 template <int stages>
 struct Cursor {

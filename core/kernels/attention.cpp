@@ -1,17 +1,16 @@
 #include <algorithm>
 
 #include <quern/core/kernels/attention.h>
-#include <quern/core/runtime/counting.h>
 
 namespace quern {
 namespace {
 
-bool gpu_takes_heads(int64_t key, int64_t value) {
-#if QUERN_WITH_CUDA
-  if (!runtime::gpu_only_counts()) return cuda::takes_heads(key, value);
-#endif
-  // The counting GPU answers as an H100 does.
-  return (key <= 128 && value <= 128) || (key == 192 && value == 128) || (key == 256 && value == 256);
+/// Whether cuDNN has both directions for heads of these sizes.
+bool gpu_takes_heads(int64_t key_dim, int64_t value_dim) {
+  const int major = compute_capability() / 10;
+  if (key_dim == 192 && value_dim == 128) return major == 9 || major == 10;
+  if (key_dim == 256 && value_dim == 256) return major == 9;
+  return key_dim <= 128 && value_dim <= 128;
 }
 
 }  // namespace

@@ -34,9 +34,4 @@ QUERN_KERNEL(attention_backward, AttentionSpec spec, In step, In starts, In q, I
 /// The CPU takes everything; cuDNN takes bf16 heads whose rows are 16-byte aligned, up to a size.
 bool has_fused_attention(const Tensor& q, const Tensor& k, const Tensor& v);
 
-namespace cuda {
-/// Whether cuDNN has both directions for heads of these sizes on this GPU.
-bool takes_heads(int64_t key_dim, int64_t value_dim);
-}  // namespace cuda
-
 }  // namespace quern

@@ -10,11 +10,17 @@
 
 namespace quern::math {
 
+#ifdef __CUDACC__
+/// exp2f without its care for denormal results, which more than doubles the instructions.
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
 QUERN_PORTABLE float exp(float x) {
 #ifdef __CUDA_ARCH__
-  // __expf without its care for denormal results, which more than doubles the instructions.
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * std::numbers::log2e_v<float>));
-  return x;
+  return exp2(x * std::numbers::log2e_v<float>);
 #else
   // exp x = 2^n exp r, with |r| <= ln 2 / 2. Free of branches and calls, so that loops over it vectorise.
   // Results under 2e-38 become 0. The comparisons let a NaN through.

@@ -49,6 +49,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::string name() const = 0;
+  virtual int compute_capability() const { return 0; }
   /// Null when the device is full.
   virtual std::byte* allocate(int64_t bytes) = 0;
   virtual void release(std::byte* memory) = 0;

@@ -20,6 +20,7 @@ class DroppingQueue final : public Queue {
 class CountingBackend final : public Backend {
  public:
   std::string name() const override { return "a modelled H100"; }
+  int compute_capability() const override { return 90; }
 
   std::byte* allocate(int64_t bytes) override {
     const uintptr_t address = next_address_;

@@ -147,6 +147,7 @@ Texts Checkpoint::files() const {
 }
 
 void Checkpoint::load(nn::ModuleBase& model, const World& world, const LoadOptions& options) const {
+  world.agree({fmt::format("loads step {}{}", step(), options.optimizer != nullptr ? "" : " without an optimizer")});
   const std::vector<Holding> holdings = holdings_of(model, options.optimizer);
   Shards shards(folder_);
   std::vector<std::vector<Stretch>> sources(holdings.size());
@@ -174,6 +175,7 @@ void Checkpoint::load(nn::ModuleBase& model, const World& world, const LoadOptio
 
 Search use_newest_checkpoint(const fs::path& root, const World& world,
                              const std::function<void(const Checkpoint&)>& use) {
+  world.agree({"looks for a checkpoint"});
   std::string newest_first;
   together(world, [&] {
     if (world.rank() > 0) return;

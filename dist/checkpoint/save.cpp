@@ -65,7 +65,7 @@ struct Save {
 };
 
 Channel& open_channel(const World& world, const fs::path& root) {
-  world.agree({"makes a Checkpointer"});
+  world.agree({"makes a Checkpointer", {"saves to " + root.string()}});
   return world.channel("for " + root.string());
 }
 

@@ -7,8 +7,7 @@
 namespace quern::dist::checkpoint {
 namespace {
 
-int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
-int64_t room_for(const Tensor& x) { return round_up(bytes_of(x), sizeof(float)); }
+int64_t room_for(const Tensor& x) { return round_up(x.byte_count(), sizeof(float)); }
 
 /// Files hold f32 alone, so that an optimizer can read them whatever it keeps its moments in.
 std::span<const float> as_floats(std::span<const std::byte> bytes, DType dtype, std::vector<float>& spare) {
@@ -38,7 +37,7 @@ void Snapshot::prepare() {
     fail("out of host memory for the copy of this rank's shard that a checkpoint needs: {}", error.what());
   }
   for (std::byte* next = memory_.get(); Part& part : parts_) {
-    part.copy = {next, static_cast<size_t>(bytes_of(part.source))};
+    part.copy = {next, static_cast<size_t>(part.source.byte_count())};
     next += room_for(part.source);
   }
 }

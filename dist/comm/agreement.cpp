@@ -16,15 +16,21 @@ using Lines = std::vector<std::string>;
 struct Digest {
   size_t call = 0;
   size_t details = 0;
-  int64_t group = 0;
+  int32_t group = 0;
+  int32_t flag = 0;
 };
 
-std::optional<std::pair<int, int>> find_quarrel(const std::vector<std::string>& shared) {
-  std::vector<Digest> digests(shared.size());
-  std::map<int64_t, int> first_of_group;
-  for (int rank = 0; rank < std::ssize(shared); ++rank) {
-    Digest& own = digests[rank];
-    std::memcpy(&own, shared[rank].data(), sizeof own);
+std::vector<Digest> share(Channel& channel, const Digest& own) {
+  std::vector<Digest> all;
+  for (const std::string& bytes : channel.share({reinterpret_cast<const char*>(&own), sizeof own}))
+    std::memcpy(&all.emplace_back(), bytes.data(), sizeof own);
+  return all;
+}
+
+std::optional<std::pair<int, int>> find_quarrel(const std::vector<Digest>& digests) {
+  std::map<int32_t, int> first_of_group;
+  for (int rank = 0; rank < std::ssize(digests); ++rank) {
+    const Digest& own = digests[rank];
     if (own.call != digests[0].call) return {{0, rank}};
     const int peer = first_of_group.try_emplace(own.group, rank).first->second;
     if (own.details != digests[peer].details) return {{peer, rank}};
@@ -41,11 +47,12 @@ Lines lines_of(const std::string& text) {
 
 }  // namespace
 
-void agree_over(Channel& channel, const Statement& statement) {
+bool agree_over(Channel& channel, const Statement& statement) {
   const std::string details = fmt::format("{}", fmt::join(statement.details, "\n"));
-  const Digest digest{std::hash<std::string>()(statement.call), std::hash<std::string>()(details), statement.group};
-  const auto quarrel = find_quarrel(channel.share({reinterpret_cast<const char*>(&digest), sizeof digest}));
-  if (!quarrel) return;
+  const std::hash<std::string> hash;
+  const auto digests = share(channel, {hash(statement.call), hash(details), statement.group, statement.flag ? 1 : 0});
+  const auto quarrel = find_quarrel(digests);
+  if (!quarrel) return std::ranges::any_of(digests, &Digest::flag);
 
   const auto [a, b] = *quarrel;
   const bool speaks = channel.rank() == a || channel.rank() == b;

@@ -5,6 +5,6 @@
 namespace quern::dist {
 
 /// See World::agree. While the ranks agree, only hashes travel.
-void agree_over(Channel& channel, const Statement& statement);
+bool agree_over(Channel& channel, const Statement& statement);
 
 }  // namespace quern::dist

@@ -62,8 +62,7 @@ class ModelledCommunicator final : public Communicator {
     launch.read(also_read);
     runtime::Stall stall{expected_us(), link().multiprocessors};
     for (const auto& [from, to] : copies) {
-      const runtime::Stall::Copy copy{launch.read(from).bytes, launch.write(to).bytes,
-                                      to.numel() * size_of(to.dtype())};
+      const runtime::Stall::Copy copy{launch.read(from).bytes, launch.write(to).bytes, to.byte_count()};
       if (copy.from != copy.to) stall.copies.push_back(copy);
     }
     launch.submit(runtime::Runtime::of(launch.device()).backend().stall(stall));

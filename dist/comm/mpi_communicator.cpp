@@ -26,7 +26,7 @@ class MpiCommunicator final : public LibraryCommunicator {
 
  private:
   void run_all_gather(const In& part, const Out& whole) override {
-    const bool in_place = part.bytes == whole.bytes + rank() * part.numel() * size_of(part.dtype);
+    const bool in_place = part.bytes == whole.bytes + rank() * part.byte_count();
     std::vector<MPI_Request> request(1);
     MPI_Iallgather(in_place ? MPI_IN_PLACE : part.bytes, count_of(part), type_of(part.dtype), whole.bytes,
                    count_of(part), type_of(part.dtype), members_, request.data());
@@ -35,7 +35,7 @@ class MpiCommunicator final : public LibraryCommunicator {
 
   void run_reduce_scatter(const In& whole, const Out& part) override {
     // MPI's own in-place form puts the result at the start of the buffer, not in this rank's part.
-    std::vector<std::byte> sum(part.numel() * size_of(part.dtype));
+    std::vector<std::byte> sum(part.byte_count());
     std::vector<MPI_Request> request(1);
     MPI_Ireduce_scatter_block(whole.bytes, sum.data(), count_of(whole) / size(), type_of(part.dtype), MPI_SUM, members_,
                               request.data());

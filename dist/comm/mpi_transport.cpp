@@ -1,26 +1,16 @@
 // MPI's default error handler ends the job with a message, so no return code is checked here.
-#include <algorithm>
 #include <cstdio>
 #include <exception>
-#include <numeric>
-#include <thread>
-
-#include <sched.h>
 
 #include <quern/build_options.h>
 #include <quern/dist/comm/agreement.h>
 #include <quern/dist/comm/connect.h>
 #include <quern/dist/comm/trail.h>
 #include <quern/dist/comm/transport.h>
+#include <quern/dist/launcher.h>
 
 namespace quern::dist {
 namespace {
-
-int share_of_cores(int ranks_on_host) {
-  cpu_set_t allowed;
-  sched_getaffinity(0, sizeof allowed, &allowed);
-  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / ranks_on_host, 1, CPU_COUNT(&allowed));
-}
 
 class MpiTransport final : public Transport {
  public:
@@ -28,6 +18,7 @@ class MpiTransport final : public Transport {
     int finalized = 0;
     MPI_Finalized(&finalized);
     require(finalized == 0, "dist::init: the job has ended; keep a World alive for as long as it is needed");
+    leave_default_binding();
     int level = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
     require(level == MPI_THREAD_MULTIPLE, "this MPI does not support MPI_THREAD_MULTIPLE");
@@ -48,7 +39,7 @@ class MpiTransport final : public Transport {
     MPI_Finalize();
   }
 
-  void agree(const Statement& statement) override { agree_over(channel("agreement"), statement); }
+  bool agree(const Statement& statement) override { return agree_over(channel("agreement"), statement); }
 
   void end_other_ranks(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
 
@@ -107,39 +98,5 @@ void close_unless_failing(Transport* transport) {
 }  // namespace
 
 std::shared_ptr<Transport> make_mpi_transport() { return {new MpiTransport, close_unless_failing}; }
-
-void wait_for(std::vector<MPI_Request>& requests) {
-  for (int64_t tries = 0;; ++tries) {
-    int done = 0;
-    MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
-    if (done != 0) return;
-    if (tries < 64) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(std::min<int64_t>(tries / 4, 200)));
-    }
-  }
-}
-
-std::vector<std::string> share_among(MPI_Comm members, const std::string& bytes) {
-  int size = 0;
-  MPI_Comm_size(members, &size);
-  const auto length = static_cast<int>(bytes.size());
-  std::vector<int> lengths(size);
-  std::vector<MPI_Request> request(1);
-  MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, members, request.data());
-  wait_for(request);
-
-  std::vector<int> starts(size + 1);
-  std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
-  std::string all(starts.back(), '\0');
-  MPI_Iallgatherv(bytes.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, members,
-                  request.data());
-  wait_for(request);
-
-  std::vector<std::string> parts(size);
-  for (int i = 0; i < size; ++i) parts[i] = all.substr(starts[i], lengths[i]);
-  return parts;
-}
 
 }  // namespace quern::dist

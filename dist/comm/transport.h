@@ -17,8 +17,8 @@ class Transport {
   Communicator& group(const std::vector<int>& members, std::string_view stream);
   bool has_groups() const { return !groups_.empty(); }
   Channel& channel(std::string_view name);
-  /// These two do nothing where one process plays all the ranks.
-  virtual void agree(const Statement& /*statement*/) {}
+  /// These two have nobody to reach where one process plays all the ranks.
+  virtual bool agree(const Statement& statement) { return statement.flag; }
   virtual void end_other_ranks(int /*status*/) {}
   /// All ranks call it, before any group is made.
   virtual void use_gpu() {}
@@ -45,6 +45,7 @@ class Transport {
 };
 
 std::shared_ptr<Transport> make_mpi_transport();
+std::shared_ptr<Transport> make_modelled_transport(const LinkModel& link);
 /// With one rank and no latency it is the real thing.
 std::unique_ptr<Communicator> make_modelled_communicator(int rank, int size, Stream stream, const LinkModel& link);
 

@@ -5,7 +5,10 @@ namespace quern::dist {
 void CallOrder::watch(nn::ModuleBase& unit) {
   unit.add_hooks({.pre_forward = [this](nn::Call& call) { enter(call); },
                   .post_forward = [this](nn::Call& call) { leave(call); },
+                  .pre_backward = [this](nn::Call& call) { enter_backward(call); },
+                  .post_backward = [this](nn::Call& /*call*/) { --backward_depth_; },
                   .capturable = true,
+                  .sees_gradients = false,
                   .outermost = true});
 }
 
@@ -29,6 +32,12 @@ void CallOrder::enter(const nn::Call& call) {
 
 void CallOrder::leave(const nn::Call& call) {
   if (call.phase != Phase::recomputation && --depth_ == 0 && !in_schedule_ && !call.failed) check(calls_);
+}
+
+void CallOrder::enter_backward(const nn::Call& call) {
+  if (backward_depth_ == 0 && !in_schedule_)
+    announce(fmt::format("runs the backward of {} for microbatch {}", call.module.label(), call.microbatch.index), {});
+  ++backward_depth_;
 }
 
 void CallOrder::start_by_hand(const nn::Call& call) {

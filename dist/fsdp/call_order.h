@@ -29,11 +29,13 @@ class CallOrder {
  private:
   void enter(const nn::Call& call);
   void leave(const nn::Call& call);
+  void enter_backward(const nn::Call& call);
   void start_by_hand(const nn::Call& call);
 
   Mesh mesh_;
   Calls calls_;
   int64_t depth_ = 0;
+  int64_t backward_depth_ = 0;
   bool in_schedule_ = false;
 };
 

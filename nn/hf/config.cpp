@@ -3,6 +3,9 @@
 #include <cmath>
 #include <utility>
 
+#include <nlohmann/json.hpp>
+
+#include <quern/core/io/json.h>
 #include <quern/nn/hf/config.h>
 #include <quern/nn/hf/families.h>
 
@@ -220,7 +223,7 @@ bool has_sliding_window(ConfigReader& in) {
 }
 
 DecoderConfig parse_config(std::string_view text) {
-  ConfigReader in(parse_object(text, "the model config"));
+  ConfigReader in(parse_json_object(text, "the model config"));
   return read_model(in);
 }
 

@@ -6,22 +6,6 @@ namespace quern::nn::hf {
 
 using nlohmann::json;
 
-json parse_object(std::string_view text, std::string_view what) {
-  // Copying and printing a value recurse, so a deep one would overflow the stack.
-  const auto limit_depth = [&](int depth, json::parse_event_t, const json&) {
-    if (depth > 64) reject("{} is nested more than 64 levels deep", what);
-    return true;
-  };
-  try {
-    json object = json::parse(text, limit_depth);
-    if (!object.is_object()) reject("{} must be a JSON object, not {}", what, object.type_name());
-    return object;
-  } catch (const json::exception& error) {
-    const std::string_view reason = error.what();
-    reject("{} is not valid JSON: {}", what, reason.substr(reason.find(' ') + 1));
-  }
-}
-
 ConfigReader::ConfigReader(json object, std::string parent) : object_(std::move(object)), parent_(std::move(parent)) {}
 
 template <class T>

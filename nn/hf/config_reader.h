@@ -13,9 +13,6 @@
 
 namespace quern::nn::hf {
 
-/// Parses a JSON object. `what` names it in the InputError.
-nlohmann::json parse_object(std::string_view text, std::string_view what);
-
 /// Reading a key declares it, and writes the value that was taken back into the object. So an export does not
 /// depend on the defaults of whoever reads it. A null counts as absent, and a key without a fallback is required.
 class ConfigReader {

@@ -54,11 +54,7 @@ void write_tensors(const fs::path& path, const Parameters& parameters, DType dty
   writer.commit();
 }
 
-void write_json(const fs::path& path, const json& value) {
-  AtomicFile file(path);
-  file.write(value.dump(2) + "\n");
-  file.commit();
-}
+void write_json(const fs::path& path, const json& value) { write_file(path, value.dump(2) + "\n"); }
 
 /// 16 and not 16.0, for the readers that want a whole number.
 json plain_number(double value) {

@@ -4,9 +4,11 @@
 #include <set>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <quern/core/io/json.h>
 #include <quern/core/io/safetensors.h>
 #include <quern/core/raw.h>
 #include <quern/nn/hf/config_reader.h>
@@ -30,7 +32,7 @@ void release_pages(std::span<const std::byte> bytes) {
   madvise(const_cast<std::byte*>(bytes.data()) - lead, lead + bytes.size(), MADV_DONTNEED);
 }
 
-json read_json(const fs::path& path) { return parse_object(MappedFile(path).text(), path.string()); }
+json read_json(const fs::path& path) { return parse_json_object(MappedFile(path).text(), path.string()); }
 
 std::set<fs::path> weight_files(const fs::path& folder) {
   if (fs::exists(folder / "model.safetensors")) return {folder / "model.safetensors"};
@@ -225,6 +227,7 @@ class Weights {
 Notes check_weights(ModuleBase& model, const fs::path& folder) { return Weights(model, folder).notes(); }
 
 Notes load_weights(ModuleBase& model, const fs::path& folder) {
+  if (model.store()) model.store()->announce("loads pretrained weights", {});
   const Weights weights(model, folder);
   for (const Parameter& parameter : base_parameters(model)) {
     const Shard& shard = parameter.shard();

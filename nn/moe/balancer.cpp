@@ -40,6 +40,7 @@ Tensor Balancer::row_of(const Tensor& table, int64_t router) const {
 
 Tensor Balancer::finish_step(const Tensor& applied) {
   require(!empty(), "Balancer: the model has no router");
+  store_->announce("finishes a step of a Balancer", {});
   store_->sum_over_processes(counts_);
   const Tensor counts = cast(counts_, DType::f32);
   raw::fill(counts_, 0);

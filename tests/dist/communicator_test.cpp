@@ -1,6 +1,10 @@
-#include <quern/core/raw.h>
+#include <sched.h>
+#include <unistd.h>
 
-#include "rig.h"
+#include <quern/core/raw.h>
+#include <quern/dist/collectives.h>
+
+#include "models.h"
 
 namespace quern::testing {
 namespace {
@@ -62,6 +66,46 @@ TEST_F(Collective, RefusesTensorsThatDoNotFit) {
 TEST_F(Collective, SharesTextsOfAnyLength) {
   const std::vector<std::string> texts = job().share(std::string(rank, 'x'));
   for (int other = 0; other < size; ++other) EXPECT_EQ(texts.at(other), std::string(other, 'x'));
+}
+
+/// Centres the samples of all ranks, and lets each attend to all the others.
+MakeModel across_samples(const dist::World& world) {
+  return [&world] {
+    auto model = std::make_unique<Scripted>();
+    model->predict = [&world, row = model->add_list<Layer>("layers", 2)](const Tensor& x) {
+      const Tensor h = row[0](x);
+      const Tensor centred = h - dist::all_reduce(world, sum(h, 0)) / samples;
+      const Tensor all = dist::all_gather(world, centred);
+      return row[1](matmul(softmax(matmul(centred, transpose(all)) * 0.1), all));
+    };
+    return model;
+  };
+}
+
+TEST(OwnCollectives, GiveTheGradientsOfOneRank) {
+  const dist::World lone = dist::alone();
+  const Outcome expected = reference(across_samples(lone), points);
+  for (const dist::GraphMode graph : {dist::GraphMode::none, dist::GraphMode::step})
+    EXPECT_TRUE(matches(train(job(), across_samples(job()), points, {.step = {.graph = graph}}), expected));
+}
+
+TEST(OwnCollectives, StayInStepWhenOneRankAddsAHook) {
+  const Training training(job(), across_samples(job()), {.step = {}});
+  const Training plain(job(), across_samples(job()), {.step = {}});
+  for (int64_t step = 1; step <= 6; ++step) {
+    if (step == 4 && job().rank() == 0) training.model->add_hooks({.pre_forward = [](nn::Call& /*call*/) {}});
+    EXPECT_EQ(training.train_on(points(step)).loss, plain.train_on(points(step)).loss);
+  }
+}
+
+TEST(Launcher, LeavesEachOfTwoRanksAllItsCores) {
+  if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
+  const auto cores_of = [](pid_t process) {
+    cpu_set_t cores{};
+    sched_getaffinity(process, sizeof cores, &cores);
+    return CPU_COUNT(&cores);
+  };
+  EXPECT_EQ(cores_of(0), cores_of(getppid()));
 }
 
 TEST(Mesh, KeepsExpertsInnermostAndStagesOutermost) {

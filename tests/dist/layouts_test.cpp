@@ -76,7 +76,7 @@ void walk(std::vector<Choices> combinations) {
   const Outcome expected = reference(model, tokens);
   std::ranges::sort(combinations);
   std::pair<std::optional<Choices>, Outcome> plain;
-  for (const Choices& choices : combinations) {
+  for (size_t done = 0; const Choices& choices : combinations) {
     SCOPED_TRACE(fmt::format("choices {}", choices));
     Choices layout = choices;
     std::fill(layout.begin() + overlap, layout.end(), 0);
@@ -92,8 +92,9 @@ void walk(std::vector<Choices> combinations) {
     if (choices != layout) {
       EXPECT_TRUE(identical(train(job(), model, tokens, recipe_of(choices)), plain.second));
     }
+    if ((++done % 200 == 0 || done == combinations.size()) && job().rank() == 0)
+      fmt::print(stderr, "{} of {} combinations on {} ranks\n", done, combinations.size(), job().size());
   }
-  if (job().rank() == 0) fmt::print("{} combinations on {} ranks\n", combinations.size(), job().size());
 }
 
 TEST(Layouts, EveryPairOfSettingsMatchesOneRank) { walk(every_pair()); }

@@ -1,4 +1,6 @@
 #include <quern/dist/checkpoint.h>
+#include <quern/dist/collectives.h>
+#include <quern/dist/watchdog.h>
 
 #include "misuse.h"
 #include "models.h"
@@ -76,6 +78,51 @@ TEST_F(MisuseOfRanks, ThatMakeDifferentCallsNamesThemAndLeavesTheModelUsable) {
        [&] { rank == 0 ? model.parameters()[0].full() : model(rows(4)); }},
   });
   EXPECT_EQ(step(rows(4)).read().update.step, 1);
+}
+
+TEST_F(MisuseOfRanks, ThatDisagreeOnTheOptimizerNamesTheOption) {
+  const Training training(job(), two_layers, {});
+  const nn::Parameters all = training.model->parameters();
+  expect_refused({
+      {"rank 0 has lr 1, where rank 1 has lr 2", [&] { nn::AdamW(all, {.lr = 1.0 + rank}); }},
+      {"rank 0 has eps 1, where rank 1 has eps 2", [&] { nn::AdamW(all, {.eps = 1.0 + rank}); }},
+      {"rank 1 has warmup_steps 1", [&] { nn::Sgd(all, {.schedule = {.warmup_steps = rank}}); }},
+      {"rank 1 keeps the bf16 moments", [&] { nn::AdamW(all, {.compact = rank == 1}); }},
+      {"rank 0 optimizes gain, where rank 1 optimizes layers.0", [&] { nn::Sgd({all.at(rank)}); }},
+      {"rank 0 sets lr to 0, where rank 1 sets lr to 1", [&] { training.optimizer->set_lr(rank); }},
+  });
+}
+
+TEST_F(MisuseOfRanks, ThatActAloneNamesWhatEachDid) {
+  const Training training(job(), two_layers, {});
+  nn::Model& model = *training.model;
+  nn::Optimizer& optimizer = *training.optimizer;
+  const nn::Parameter gain = model.parameters()[0];
+  const auto alone = [&](const std::string& call, const std::function<void()>& work) {
+    return Refusal{"rank 0 " + call, [=, this, &optimizer] { rank == 0 ? work() : optimizer.step(); }};
+  };
+  const Tensor loss = model(rows(4));
+  expect_refused({
+      alone("runs the backward of the root", [&] { backward(loss); }),
+      alone("discards its gradients, where rank 1 updates the weights", [&] { optimizer.zero_grad(); }),
+      alone("assigns f32[10] to gain", [&] { gain.assign(Tensor::zeros({10})); }),
+      alone("calls all_reduce of f32[]", [&] { dist::all_reduce(job(), Tensor::zeros({})).item(); }),
+      alone("makes a Watchdog", [&] { dist::Watchdog{job()}; }),
+      alone("looks for a checkpoint", [&] { dist::use_newest_checkpoint("unused", job(), nullptr); }),
+      {"rank 0 saves to a0, where rank 1 saves to a1",
+       [&] { dist::Checkpointer(fmt::format("a{}", rank), model, optimizer, job()); }},
+      {"rank 1 calls all_gather of f32[2]", [&] { dist::all_gather(job(), Tensor::zeros({1 + rank})); }},
+      {"microbatches = 1 and no overlap", [&] { dist::Step(model, optimizer, {.overlap = rank == 0})(rows(4)); }},
+  });
+  EXPECT_EQ((*training.step)(rows(4)).read().update.step, 1);
+}
+
+TEST_F(MisuseOfRanks, ThatSumInDifferentModulesNamesBoth) {
+  const Training training(job(), two_layers, {.shard = {.strategy = dist::Strategy::no_shard}});
+  const auto sum_input = [](nn::Call& call) { dist::all_reduce(job(), call.inputs[0]); };
+  training.model->blocks()[rank]->add_hooks({.pre_forward = sum_input});
+  EXPECT_TRUE(fails_with("in layers.0, where rank 1 calls all_reduce of f32[4, 10] in layers.1",
+                         [&] { (*training.step)(rows(4)); }));
 }
 
 TEST_F(MisuseOfRanks, ThatCallUnitsInAnotherOrderIsNoSilentlyWrongGradient) {

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
-#include <quern/nn/hf/config_reader.h>
+#include <quern/core/io/json.h>
+#include <quern/nn/hf/config.h>
 #include <quern/nn/lora.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/config/lora_type.h>
@@ -21,7 +23,7 @@ SavedModel load(const dist::Checkpoint& checkpoint, const nn::Placement& placeme
   if (!files.contains("config.json") || balancing == checkpoint.notes().end())
     reject("{} was not saved by train, and does not say what model it holds", checkpoint.folder().string());
   const std::string text = files.extract("config.json").mapped();
-  if (const std::string type = nn::hf::parse_object(text, "config.json").value("model_type", ""); !is_family(type)) {
+  if (const std::string type = parse_json_object(text, "config.json").value("model_type", ""); !is_family(type)) {
     reject("{} holds a registered model, {}, which cannot be exported or sampled from", checkpoint.folder().string(),
            type);
   }

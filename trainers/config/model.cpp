@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <array>
 
-#include <quern/nn/hf/config_reader.h>
+#include <nlohmann/json.hpp>
+
+#include <quern/core/io/json.h>
+#include <quern/nn/hf/config.h>
 #include <quern/trainers/config/given.h>
 #include <quern/trainers/config/model.h>
 #include <quern/trainers/config/registry.h>
@@ -54,7 +57,7 @@ BaseFile read_base(const Config& config) {
       reject("{} is a run's folder; make a model of it with train export first", folder->string());
     }
     BaseFile base{*path, read_config_file(*path)};
-    base.object = nn::hf::parse_object(base.text, base.path);
+    base.object = parse_json_object(base.text, base.path);
     return base;
   } catch (const InputError& error) {
     reject("{}: {}", config.cite(folder ? "model.from_pretrained" : "model.config"), error.what());

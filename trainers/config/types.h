@@ -6,13 +6,13 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <cstdlib>
 #include <filesystem>
 #include <limits>
 #include <utility>
 
 #include <fmt/format.h>
 
+#include <quern/core/process.h>
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/config/value.h>
 
@@ -101,8 +101,8 @@ struct Path {
   std::string expects() const { return text.expects(); }
   static std::string write(const Type& path) { return Text::write(path); }
   std::optional<Type> read(const Value& value) const {
-    const char* home = std::getenv("HOME");
-    if (value.text.starts_with("~/") && home != nullptr) return home + value.text.substr(1);
+    const std::string home(environment_variable("HOME"));
+    if (value.text.starts_with("~/") && !home.empty()) return home + value.text.substr(1);
     return text.read(value);
   }
 };

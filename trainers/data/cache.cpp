@@ -1,5 +1,4 @@
 #include <cerrno>
-#include <cstdlib>
 #include <ctime>
 #include <system_error>
 
@@ -11,6 +10,7 @@
 
 #include <quern/core/io/atomic_file.h>
 #include <quern/core/io/mapped_file.h>
+#include <quern/core/process.h>
 #include <quern/core/scope_exit.h>
 #include <quern/trainers/blaming.h>
 #include <quern/trainers/data/cache.h>
@@ -34,7 +34,7 @@ std::string hash(std::string_view bytes) {
 fs::path cache_folder(const Config& config) {
   if (config.run.cache_dir) return *config.run.cache_dir;
   for (const auto& [variable, below] : {std::pair{"XDG_CACHE_HOME", "quern"}, std::pair{"HOME", ".cache/quern"}}) {
-    if (const char* base = std::getenv(variable); base != nullptr && *base == '/') return fs::path(base) / below;
+    if (const fs::path base = environment_variable(variable); base.is_absolute()) return base / below;
   }
   reject("there is no home folder to keep tokenized text in; set run.cache_dir");
 }

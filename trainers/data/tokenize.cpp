@@ -4,9 +4,8 @@
 #include <memory>
 #include <utility>
 
-#include <sched.h>
-
 #include <quern/core/io/atomic_file.h>
+#include <quern/core/process.h>
 #include <quern/trainers/blaming.h>
 #include <quern/trainers/data/encoder.h>
 #include <quern/trainers/data/text_file.h>
@@ -20,12 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr double most_unknown = 0.01;
-
-size_t usable_cores() {
-  cpu_set_t allowed{};
-  sched_getaffinity(0, sizeof allowed, &allowed);
-  return std::max(CPU_COUNT(&allowed), 1);
-}
 
 class MegatronWriter {
  public:
@@ -120,7 +113,7 @@ class Tokenizing {
   Progress progress_;
   int64_t finished_bytes_ = 0;
   UnknownCount unknown_;
-  size_t most_running_ = 2 * usable_cores();
+  size_t most_running_ = size_t{2} * usable_cores();
   std::deque<Piece> running_;
 };
 

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <vector>
 
 #include <fmt/color.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <quern/core/process.h>
 #include <quern/dist/launcher.h>
 #include <quern/trainers/metrics/progress.h>
 
@@ -15,14 +15,9 @@ namespace {
 
 constexpr std::string_view erase_line = "\r\x1b[K";
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 /// A launcher gives its ranks a pseudo-terminal even where its own output goes to a file.
 bool is_terminal(std::FILE* out) {
-  return isatty(fileno(out)) != 0 && environment("TERM") != "dumb" && !dist::has_launcher();
+  return isatty(fileno(out)) != 0 && environment_variable("TERM") != "dumb" && !dist::has_launcher();
 }
 
 /// With `decimals`, or more where a small value would show fewer than two digits.
@@ -85,7 +80,7 @@ Progress::~Progress() {
 
 void Progress::step(const StepMetrics& metrics) {
   if (terminal_) bar_ = metrics.step < total_steps_ ? format_bar(metrics.step, total_steps_) : "";
-  note(format_step(metrics, total_steps_, terminal_ && environment("NO_COLOR").empty()));
+  note(format_step(metrics, total_steps_, terminal_ && environment_variable("NO_COLOR").empty()));
 }
 
 void Progress::advance(int64_t step) {

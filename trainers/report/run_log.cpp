@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include <quern/trainers/config/yaml.h>
+#include <quern/trainers/data/text_file.h>
 #include <quern/trainers/metrics/metrics.h>
 #include <quern/trainers/report/run_log.h>
 
@@ -25,8 +26,8 @@ class MetricsReader {
     std::string buffer(max_line_kib * 1024 + 1, '\0');
     for (; file.getline(buffer.data(), std::ssize(buffer)); ++line_) {
       const bool ended = !file.eof();
-      std::string_view text(buffer.data(), file.gcount() - (ended ? 1 : 0));
-      if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+      const std::string_view text =
+          without_byte_order_mark(std::string_view(buffer).substr(0, file.gcount() - (ended ? 1 : 0)));
       if (text.find_first_not_of(" \t\r") == std::string_view::npos) continue;
       const json record = json::parse(text, nullptr, false);
       if (ended || !record.is_discarded()) add(record);

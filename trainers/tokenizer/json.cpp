@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include <nlohmann/json.hpp>
 
 #include <quern/core/error.h>
@@ -10,29 +8,9 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int max_depth = 64;
 constexpr size_t max_stages = 64;
 
-bool is_deeper(const json& value, int levels) {
-  if (!value.is_structured()) return false;
-  return levels == 0 || std::ranges::any_of(value, [&](const json& item) { return is_deeper(item, levels - 1); });
-}
-
 }  // namespace
-
-std::shared_ptr<json> parse_object(std::string_view text, const std::string& file) {
-  const auto object = std::make_shared<json>();
-  try {
-    *object = json::parse(text);
-  } catch (const json::exception& error) {
-    const std::string_view reason = error.what();
-    reject("{} is not valid JSON in UTF-8: {}", file, reason.substr(reason.find(' ') + 1, 300));
-  }
-  if (!object->is_object()) reject("{} must be a JSON object, not {}", file, object->type_name());
-  // Copying and printing a value recurse.
-  if (is_deeper(*object, max_depth)) reject("{} is nested more than {} levels deep", file, max_depth);
-  return object;
-}
 
 Node Node::operator[](const std::string& key) const {
   static const json null;

@@ -12,9 +12,6 @@
 
 namespace quern::trainers::tokenizing {
 
-/// Parses a JSON object. `file` names it in the InputError.
-std::shared_ptr<nlohmann::json> parse_object(std::string_view text, const std::string& file);
-
 /// A JSON value that knows where it stands, so that a wrong one is refused with its file and key.
 /// A key that is absent reads as null.
 class Node {

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include <quern/core/error.h>
+#include <quern/core/io/json.h>
 #include <quern/core/io/mapped_file.h>
 #include <quern/trainers/tokenizer/sources.h>
 #include <quern/trainers/tokenizer/utf8.h>
@@ -60,7 +61,7 @@ Sources::Sources(const TokenizerFiles& files, const fs::path& path) : files_(fil
   if (!text("tokenizer.json")) reject("{} is missing", path.string());
   for (const std::string name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"}) {
     const std::string place = name == "tokenizer.json" ? path : path.parent_path() / name;
-    parsed_[name] = {place, parse_object(text(name).value_or("{}"), place)};
+    parsed_[name] = {place, std::make_shared<json>(parse_json_object(text(name).value_or("{}"), place))};
   }
 }
 

@@ -8,6 +8,7 @@
 #include <numbers>
 
 #include <quern/core/cuda/attention/walk.cuh>
+#include <quern/core/kernels/math.h>
 
 namespace quern::cuda::hopper {
 
@@ -98,7 +99,7 @@ QUERN_DEVICE void differentiate_keys(const Backward<dim>& problem, BackwardShare
 #pragma unroll
       for (int first = 0; first < queries / 2; first += 8) {
         probabilities[first / 8] = make_pack<BFloat16>(
-            [&](int i) { return power_of_two(p[first + i] * scale - of_query(stats.log_sums, first + i)); });
+            [&](int i) { return math::exp2(p[first + i] * scale - of_query(stats.log_sums, first + i)); });
       }
       fence(probabilities);
       // Again, only to keep the assembler from starting the next product while there are no registers for it.

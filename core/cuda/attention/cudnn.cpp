@@ -264,13 +264,6 @@ void note_duration(const In& q, int64_t work_per_term) {
 
 }  // namespace
 
-bool takes_heads(int64_t key_dim, int64_t value_dim) {
-  const bool hopper = properties().major == 9;
-  if (key_dim == 192 && value_dim == 128) return hopper || properties().major == 10;
-  if (key_dim == 256 && value_dim == 256) return hopper;
-  return key_dim <= 128 && value_dim <= 128;
-}
-
 void attention(AttentionSpec spec, In step, In starts, In q, In k, In v, Out y, Out stats) {
   const AttentionInputs inputs{spec, step, starts, q, k, v};
   note_duration(q, 3);

@@ -3,7 +3,6 @@
 #include <quern/core/cuda/products/ampere.h>
 #include <quern/core/cuda/products/groups.h>
 #include <quern/core/cuda/products/hopper.h>
-#include <quern/core/fp8_support.h>
 #include <quern/core/kernels/matmul.h>
 
 namespace quern::cuda {
@@ -14,8 +13,6 @@ void multiply_groups(const Factors<In>& factors, bool accumulate, const Out& y) 
 }
 
 }  // namespace
-
-bool has_fp8() { return 10 * properties().major + properties().minor >= 89; }
 
 void product(Factors<In> factors, In bias, In addend, Out y) {
   if (factors.starts) {

@@ -1,0 +1,47 @@
+#include <quern/autograd/function.h>
+#include <quern/autograd/ops/checks.h>
+#include <quern/autograd/pass.h>
+#include <quern/core/raw.h>
+#include <quern/dist/collectives.h>
+
+namespace quern::dist {
+namespace {
+
+Communicator& agreed_on(const World& world, const char* call, const Tensor& x) {
+  const std::string_view module = current_pass().frames.back().path;
+  world.agree({fmt::format("{} of {}{}{}", call, x, module.empty() ? "" : " in ", module)});
+  return world.everyone();
+}
+
+/// A contiguous copy that a communicator can sum.
+Tensor summand(const Tensor& x) { return x.dtype() == DType::bf16 ? raw::cast(x, DType::f32) : raw::clone(x); }
+
+Tensor summed(Communicator& group, const Tensor& x) {
+  const Tensor total = summand(x);
+  group.all_reduce(total);
+  return raw::cast(total, x.dtype());
+}
+
+}  // namespace
+
+Tensor all_reduce(const World& world, const Tensor& x) {
+  Communicator& group = agreed_on(world, "calls all_reduce", x);
+  require_present("all_reduce", x);
+  return record("all_reduce", {x}, summed(group, x), [world](const Tensor& dy, Slots dx) {
+    dx[0]->add(summed(agreed_on(world, "runs the backward of all_reduce", dy), dy));
+  });
+}
+
+Tensor all_gather(const World& world, const Tensor& x) {
+  Communicator& group = agreed_on(world, "calls all_gather", x);
+  require_dimension("all_gather", x, 0);
+  const Tensor whole = Tensor::empty(x.shape().with(0, world.size() * x.size(0)), x.dtype(), x.device());
+  group.all_gather(raw::contiguous(x), whole);
+  return record("all_gather", {x}, whole, [world, shape = x.shape()](const Tensor& dy, Slots dx) {
+    const Tensor own = Tensor::empty(shape, DType::f32, dy.device());
+    agreed_on(world, "runs the backward of all_gather", dy).reduce_scatter(summand(dy), own);
+    dx[0]->add(own);
+  });
+}
+
+}  // namespace quern::dist
