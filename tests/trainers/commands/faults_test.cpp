@@ -47,7 +47,8 @@ class Faults : public TrainTest {
 };
 
 TEST_F(Faults, Sigusr1ToTheLauncherSavesAndStops) {
-  Running job(folder, job_of(2, endless));
+  // Else mpirun may load an OpenCL driver whose LLVM takes the signal.
+  Running job(folder, "env HWLOC_COMPONENTS=-opencl " + job_of(2, endless));
   ASSERT_TRUE(job.prints("step 3/"));
   job.signal(SIGUSR1);
   expect_clean_stop(job.finish(), "SIGUSR1", endless, 2);
