@@ -37,9 +37,10 @@ class Job:
     graph: bool
     max_grad_norm: float
     lr: float
+    evaluates: bool
 
 
-def read_job(workload: Path, overrides: list[str]) -> Job:
+def read_job(workload: Path, overrides: list[str], evaluates: bool) -> Job:
     """Refuses a key that it would ignore, since the two sides would then do different work."""
     sections: dict[str, dict[str, Any]] = yaml.safe_load(workload.read_text())
     for override in overrides:
@@ -69,6 +70,7 @@ def read_job(workload: Path, overrides: list[str]) -> Job:
         take("training.cuda_graph", "none", ("auto", "none", "step")) == "step" and device == "cuda",
         float(take("training.max_grad_norm", 1)),
         float(take("optimizer.lr", 1e-5)),
+        evaluates,
     )
     if left := [f"{section}.{key}" for section, keys in sections.items() for key in keys]:
         raise ValueError(f"the comparison has no {', '.join(left)}")
@@ -81,7 +83,7 @@ def make_step(job: Job, samples: Tensor, compiles: bool) -> Callable[[], Tensor]
         model = Decoder(job.shape, job.seq_len, job.dtype)
     if compiles:
         model.compile_parts()
-    parameters = list(model.parameters())
+    parameters = [each for each in model.parameters() if each.requires_grad]
     groups = [
         {"params": [each for each in parameters if each.dim() > 1], "weight_decay": 0.1},
         {"params": [each for each in parameters if each.dim() == 1], "weight_decay": 0},
@@ -93,10 +95,13 @@ def make_step(job: Job, samples: Tensor, compiles: bool) -> Callable[[], Tensor]
         total = torch.zeros((), device=job.device)
         for part in samples.split(job.microbatch):
             autocast = torch.autocast(job.device, torch.bfloat16, job.dtype == torch.bfloat16, cache_enabled=False)
-            with autocast, sdpa_kernel(backends, set_priority=True):
+            with autocast, sdpa_kernel(backends, set_priority=True), torch.set_grad_enabled(not job.evaluates):
                 loss = model(part[:, :-1], part[:, 1:]) * (len(part) / job.batch)
-            loss.backward()
             total += loss.detach()
+            if not job.evaluates:
+                loss.backward()
+        if job.evaluates:
+            return total
         if job.max_grad_norm > 0:
             torch.nn.utils.clip_grad_norm_(parameters, job.max_grad_norm, foreach=True)
         optimizer.step()
@@ -154,6 +159,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", help="names in benchmarks/workloads, by default all, and overrides")
     parser.add_argument("--eager", action="store_true", help="without torch.compile")
+    parser.add_argument("--evaluate", action="store_true", help="only the loss, with no gradients")
     parser.add_argument("--distinct", type=int, metavar="COUNT", help=DISTINCT_HELP)
     args = parser.parse_intermixed_args()
     overrides = [word for word in args.words if "=" in word]
@@ -161,7 +167,7 @@ def main() -> int:
     status = 0
     for name in names or sorted(path.stem for path in (HERE / "workloads").glob("*.yaml")):
         try:
-            job = read_job(HERE / "workloads" / f"{name}.yaml", overrides)
+            job = read_job(HERE / "workloads" / f"{name}.yaml", overrides, args.evaluate)
         except (OSError, KeyError, ValueError, yaml.YAMLError) as error:
             print(f"{name}: {f'model needs {error}' if isinstance(error, KeyError) else error}", file=sys.stderr)
             status = 1

@@ -30,6 +30,7 @@ class Shape:
     choices: int = 0
     normalize_choices: bool = False
     balance_weight: float = 0
+    lora_rank: int = 0
 
     @property
     def gpt2(self) -> bool:
@@ -71,6 +72,7 @@ def read_shape(given: dict[str, Any]) -> Shape:
         choices=take("num_experts_per_tok") if sparse else 0,
         normalize_choices=take("norm_topk_prob", False),
         balance_weight=float(take("router_aux_loss_coef", 0.001)),
+        lora_rank=take("lora.r", 0),
     )
 
 
@@ -85,6 +87,20 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+class Adapters(nn.Module):
+    """LoRA on the queries and values, whose first factors are one matrix."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.down = nn.Linear(shape.width, 2 * shape.lora_rank, bias=False)
+        self.q_up = nn.Linear(shape.lora_rank, shape.heads * shape.head_dim, bias=False)
+        self.v_up = nn.Linear(shape.lora_rank, shape.key_heads * shape.head_dim, bias=False)
+
+    def forward(self, x: Tensor, q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        for_q, for_v = self.down(x).chunk(2, -1)
+        return q + self.q_up(for_q).view_as(q), v + self.v_up(for_v).view_as(v)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -94,10 +110,13 @@ class Attention(nn.Module):
         has_norms = shape.model_type.startswith("qwen3")
         self.q_norm = make_norm(shape, shape.head_dim) if has_norms else nn.Identity()
         self.k_norm = make_norm(shape, shape.head_dim) if has_norms else nn.Identity()
+        self.adapters = Adapters(shape) if shape.lora_rank else None
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         shape = self.shape
         q, k, v = self.qkv(x).unflatten(-1, (-1, shape.head_dim)).split([shape.heads, *[shape.key_heads] * 2], 2)
+        if self.adapters is not None:
+            q, v = self.adapters(x, q, v)
         if not shape.gpt2:
             q = rotate(self.q_norm(q.float()), turns).to(v.dtype)
             k = rotate(self.k_norm(k.float()), turns).to(v.dtype)
@@ -198,9 +217,13 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = make_norm(shape, shape.width)
         self.head = self.embedding if shape.tied else nn.Parameter(torch.empty(vocab, shape.width))
-        for parameter in self.parameters():
+        for name, parameter in self.named_parameters():
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
+            if shape.lora_rank and "adapters" not in name:
+                parameter.requires_grad = False
+                if parameter.dim() > 1:
+                    parameter.data = parameter.data.to(dtype)  # or autocast would convert it at every use
         rates = (shape.rope_theta or 1) ** (-torch.arange(0, shape.head_dim, 2) / shape.head_dim)
         angles = torch.outer(torch.arange(seq_len), rates)[:, None]
         self.turns = torch.stack([angles.cos(), angles.sin()])
