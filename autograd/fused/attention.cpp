@@ -59,6 +59,27 @@ Qkv unpack(const Tensor& qkv, int64_t key_heads) {
           raw::slice(qkv, 2, heads + key_heads, qkv.size(2))};
 }
 
+/// Whether heads miss the fused kernel only by their size, which zeros can make up at little cost.
+bool needs_padding(const Tensor& x) {
+  return x.device() == Device::cuda && x.dtype() == DType::bf16 && x.size(3) % head_alignment != 0;
+}
+
+Tensor padded(const Tensor& x) {
+  if (!needs_padding(x)) return x;
+  const int64_t zeros = head_alignment - x.size(3) % head_alignment;
+  return concat({x, raw::expand(Tensor::zeros({}, x.dtype(), x.device()), x.shape().with(3, zeros))}, 3);
+}
+
+AttentionOptions with_scale_of(const Tensor& q, AttentionOptions options) {
+  options.scale = scale_of(options, q);
+  return options;
+}
+
+/// Zeros that pad the values come out as zeros.
+Tensor unpadded(const Tensor& y, const Tensor& v) {
+  return needs_padding(v) ? split(y, 3, {v.size(3), y.size(3) - v.size(3)}).front() : y;
+}
+
 /// Runs the forward kernel, and keeps what the backward one needs.
 class FusedAttention {
  public:
@@ -80,7 +101,7 @@ class FusedAttention {
 
   void backward(const Tensor& dy, const Qkv& into) const {
     // cuDNN needs 16-byte alignment, which a view into the middle of a buffer may lack.
-    const Tensor dense = dy.offset() % 8 == 0 ? raw::contiguous(dy) : raw::clone(dy);
+    const Tensor dense = dy.offset() % head_alignment == 0 ? raw::contiguous(dy) : raw::clone(dy);
     kernels::attention_backward(spec_, *step_, *starts_, *q_, *k_, *v_, *y_, *stats_, dense, into[0], into[1], into[2]);
   }
 
@@ -94,6 +115,8 @@ class FusedAttention {
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   check_shapes(q, k, v);
   require(q.size(1) == k.size(1), "attention: q {} and k {} differ in length", q, k);
+  if (needs_padding(q) || needs_padding(v))
+    return unpadded(attention(padded(q), padded(k), padded(v), with_scale_of(q, options)), v);
   const auto dense_heads = [&](const Tensor& x) {
     if (options.positions) return raw::contiguous(x);
     const bool usable = x.strides()[3] == 1 && x.strides()[0] > 0 && x.strides()[1] > 0 && x.strides()[2] > 0;
@@ -115,6 +138,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Attent
 Tensor packed_attention(const Tensor& qkv, int64_t key_heads, const AttentionOptions& options) {
   require(qkv.rank() == 4 && key_heads > 0 && qkv.size(2) >= 3 * key_heads,
           "attention: {} is not [batch, seq, heads + 2 * key_heads, head_dim] with {} key heads", qkv, key_heads);
+  if (needs_padding(qkv)) return unpadded(packed_attention(padded(qkv), key_heads, with_scale_of(qkv, options)), qkv);
   const Qkv inputs = unpack(raw::contiguous(qkv), key_heads);
   const auto& [q, k, v] = inputs;
   check_shapes(q, k, v);

@@ -31,7 +31,8 @@ QUERN_KERNEL(attention, AttentionSpec spec, In step, In starts, In q, In k, In v
 QUERN_KERNEL(attention_backward, AttentionSpec spec, In step, In starts, In q, In k, In v, In y, In stats, In dy,
              Out dq, Out dk, Out dv)
 
-/// The CPU takes everything; cuDNN takes bf16 heads whose rows are 16-byte aligned, up to a size.
+constexpr int64_t head_alignment = 8;
+/// The CPU takes everything; cuDNN takes bf16 heads whose rows are so aligned, up to a size.
 bool has_fused_attention(const Tensor& q, const Tensor& k, const Tensor& v);
 
 }  // namespace quern

@@ -210,6 +210,8 @@ std::vector<OpCase> attention_cases() {
       attention_case("dropout", {2, 71, 4, 6}, 2, 6, {.dropout = 0.25}, Gradient::checked),
       attention_case("heads_of_64", {2, 67, 4, 64}, 1, 64, {}),
       attention_case("narrower_values", {1, 35, 2, 64}, 2, 32, {}),
+      attention_case("odd_heads", {2, 67, 4, 100}, 2, 60, {}),
+      packed_case("packed_heads_of_60", {2, 131, 8, 60}, {}, Gradient::compared),
       packed_case("packed", {2, 5, 8, 3}, {.dropout = 0.25}, Gradient::checked),
       packed_case("packed_heads_of_8", {2, 17, 8, 8}, {}, Gradient::compared),
       packed_case("packed_heads_of_128", {1, 131, 8, 128}, {}, Gradient::compared),
