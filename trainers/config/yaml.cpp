@@ -12,6 +12,7 @@
 #include <yaml-cpp/parser.h>
 
 #include <quern/trainers/config/yaml.h>
+#include <quern/trainers/data/text_file.h>
 
 namespace quern::trainers {
 namespace {
@@ -181,7 +182,7 @@ std::string read_config_file(const std::filesystem::path& path) {
   if (file.good()) reject("{} is over {} KiB, which is too large for a config", path.string(), max_file_kib);
   if (!file.eof()) reject("cannot read {}: {}", path.string(), std::strerror(errno));
   text.resize(file.gcount());
-  return text;
+  return std::string(without_byte_order_mark(text));
 }
 
 Value parse_yaml_file(const std::filesystem::path& path) {

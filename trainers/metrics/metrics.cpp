@@ -18,17 +18,17 @@ std::string field(std::string_view key, std::optional<double> value) {
                      std::isfinite(*value) ? fmt::format("{}", *value) : "null");
 }
 
-/// A job that was killed leaves later records, and maybe half of one.
+/// Up to the later records, or half of one, that a killed job leaves, and less the last line's end, which an editor may
+/// have taken. What Quern did not write stays.
 size_t bytes_up_to(const std::filesystem::path& path, int64_t kept) {
   std::ifstream in(path);
   size_t read = 0;
   size_t end = 0;
-  for (std::string line; std::getline(in, line) && !in.eof();) {
-    read += line.size() + 1;
+  for (std::string line; kept > 0 && std::getline(in, line) && !(in.eof() && is_half_written(line));) {
     const auto record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (!record.is_object() || !record.contains("step")) continue;
-    if (record["step"] > kept) break;
-    end = read;
+    if (record.contains("step") && record["step"].is_number() && record["step"] > kept) break;
+    end = read + line.size();
+    read = end + 1;
   }
   return end;
 }
@@ -82,9 +82,15 @@ StepMetrics parse_metrics(std::string_view line) {
   return metrics;
 }
 
+bool is_half_written(std::string_view last_line) {
+  return last_line.find("}\r") == std::string_view::npos && !nlohmann::json::accept(last_line);
+}
+
 MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::move(path)), last_step_(kept) {
-  if (std::error_code absent; is_regular_file(path_, absent)) resize_file(path_, bytes_up_to(path_, kept));
+  const size_t bytes = bytes_up_to(path_, kept);
+  if (std::error_code absent; is_regular_file(path_, absent)) resize_file(path_, bytes);
   out_.open(path_, std::ios::app);
+  if (bytes > 0) out_ << '\n' << std::flush;
   check_stream();
 }
 

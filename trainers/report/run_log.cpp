@@ -29,8 +29,7 @@ class MetricsReader {
       const std::string_view text =
           without_byte_order_mark(std::string_view(buffer).substr(0, file.gcount() - (ended ? 1 : 0)));
       if (text.find_first_not_of(" \t\r") == std::string_view::npos) continue;
-      const json record = json::parse(text, nullptr, false);
-      if (ended || !record.is_discarded()) add(record);
+      if (ended || !is_half_written(text)) add(json::parse(text, nullptr, false));
     }
     if (!file.is_open() || file.bad()) reject("cannot read {}: {}", path_.string(), std::strerror(errno));
     if (!file.eof())
@@ -41,7 +40,8 @@ class MetricsReader {
   [[noreturn]] void refuse(std::string_view why) const { reject("{}:{}: {}", path_.string(), line_, why); }
 
   void add(const json& record) {
-    if (!record.is_object()) refuse(R"(the line must be one JSON object, such as {"step": 10, "train/loss": 2.5})");
+    if (!record.is_object())
+      refuse(R"(the line must be one JSON object, such as {"step": 10, "train/loss": 2.5}, and end in LF or CRLF)");
     const auto given = record.find("step");
     const int64_t step = given != record.end() && given->is_number_integer() ? given->get<int64_t>() : 0;
     if (step < 1) refuse(R"(the line needs a "step" that is a whole number above 0)");

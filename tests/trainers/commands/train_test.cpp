@@ -87,7 +87,8 @@ TEST_F(Train, AnExportEvaluatesToTheRunsLastLoss) {
 
 TEST_F(Train, AnExportReplacesOnlyAnEarlierOneAndKeepsTheGenerationConfig) {
   ASSERT_EQ(train("checkpoint.export_hf=true run.dir=first").status, 0);
-  write("first/hf/generation_config.json", R"({"eos_token_id": [0, 10]})");
+  const std::string generation_config = R"({"eos_token_id": [0, 10]})";
+  write("first/hf/generation_config.json", "\uFEFF" + generation_config);
   ASSERT_EQ(train("model.from_pretrained=first/hf data.tokenizer=bytes").status, 0);
   EXPECT_TRUE(says_once(train("model.from_pretrained=./first/hf/ data.tokenizer=bytes data.train=./text.txt"), 0,
                         "already finished"));
@@ -100,7 +101,7 @@ TEST_F(Train, AnExportReplacesOnlyAnEarlierOneAndKeepsTheGenerationConfig) {
   EXPECT_EQ(read("first/hf/model.safetensors"), weights);
   EXPECT_EQ(read("other/model.safetensors"), weights);
   EXPECT_EQ(shell(export_to + "new && " + export_to + "new").status, 0);
-  EXPECT_EQ(read("new/generation_config.json"), read("first/hf/generation_config.json"));
+  EXPECT_EQ(read("new/generation_config.json"), generation_config);
 }
 
 TEST_F(Train, LeavesTheUsersOwnConfigInTheRunFolderAlone) {
