@@ -41,7 +41,9 @@ std::optional<Shape> view_strides(const Tensor& x, const Shape& shape) {
   return strides;
 }
 
-std::byte* address(const Tensor& x) { return x.storage()->data("join") + x.offset() * size_of(x.dtype()); }
+std::byte* address(const Tensor& x, const char* op = "join") {
+  return x.storage()->data(op) + x.offset() * size_of(x.dtype());
+}
 
 /// Has a storage of its own, which stays where `first`'s is now.
 Tensor view_from(const Tensor& first, const Shape& shape, const Shape& strides) {
@@ -55,18 +57,19 @@ void refuse_fp8(const char* op, const auto&... tensors) {
   (require(!is_fp8(tensors.dtype()), "{}: {} is FP8, which only matrix products read and write", op, tensors), ...);
 }
 
-/// One past the last element, in the storage.
-int64_t end_of(const Tensor& x) {
-  int64_t end = x.offset() + 1;
-  for (int d = 0; d < x.rank(); ++d) end += (x.shape()[d] - 1) * x.strides()[d];
-  return end;
+/// One past its last element.
+std::byte* end_of(const char* op, const Tensor& x) {
+  int64_t last = 0;
+  for (int d = 0; d < x.rank(); ++d) last += (x.shape()[d] - 1) * x.strides()[d];
+  return address(x, op) + (last + 1) * size_of(x.dtype());
 }
 
 /// `x` in the shape of `target`, and a copy if writing one element of that might change another of x.
-Tensor source_for(const Tensor& target, const Tensor& x) {
+Tensor source_for(const char* op, const Tensor& target, const Tensor& x) {
   const Tensor source = expand(x, target.shape());
-  const bool in_place = source.offset() == target.offset() && source.strides() == target.strides();
-  const bool overlaps = x.storage() == target.storage() && x.offset() < end_of(target) && target.offset() < end_of(x);
+  if (source.numel() == 0 || x.storage()->block() != target.storage()->block()) return source;
+  const bool in_place = address(x, op) == address(target, op) && source.strides() == target.strides();
+  const bool overlaps = address(x, op) < end_of(op, target) && address(target, op) < end_of(op, x);
   return overlaps && !in_place ? expand(clone(x), target.shape()) : source;
 }
 
@@ -156,7 +159,7 @@ Tensor join_spaced(std::span<const Tensor> parts) {
 
 void copy(const Tensor& from, const Tensor& to) {
   refuse_fp8("copy", from, to);
-  kernels::copy(source_for(to, from), to);
+  kernels::copy(source_for("copy", to, from), to);
 }
 
 void fill(const Tensor& x, double value) {
@@ -167,7 +170,7 @@ void fill(const Tensor& x, double value) {
 
 void add_to(const Tensor& total, const Tensor& x) {
   refuse_fp8("add_to", total, x);
-  kernels::binary(fn::Add{}, total, source_for(total, x), total);
+  kernels::binary(fn::Add{}, total, source_for("add_to", total, x), total);
 }
 
 Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), x.device()); }

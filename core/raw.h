@@ -20,7 +20,7 @@ Tensor join(std::span<const Tensor> parts);
 /// One view of contiguous `parts` along a new dimension 0 if they are evenly spaced in memory, else an absent tensor.
 Tensor join_spaced(std::span<const Tensor> parts);
 
-/// Broadcasts and converts `from` as needed. The two may be views of one tensor that overlap.
+/// Broadcasts and converts `from` as needed. The two may overlap.
 void copy(const Tensor& from, const Tensor& to);
 void fill(const Tensor& x, double value);
 void add_to(const Tensor& total, const Tensor& x);

@@ -7,9 +7,14 @@
 namespace quern::dist {
 namespace {
 
-Communicator& agreed_on(const World& world, const char* call, const Tensor& x) {
+/// Such as "all_reduce of f32[3] in layers.0".
+std::string describe(const char* op, const Tensor& x) {
   const std::string_view module = current_pass().frames.back().path;
-  world.agree({fmt::format("{} of {}{}{}", call, x, module.empty() ? "" : " in ", module)});
+  return fmt::format("{} of {}{}{}", op, x, module.empty() ? "" : " in ", module);
+}
+
+Communicator& agreed_on(const World& world, const std::string& call) {
+  world.agree({call});
   return world.everyone();
 }
 
@@ -25,21 +30,23 @@ Tensor summed(Communicator& group, const Tensor& x) {
 }  // namespace
 
 Tensor all_reduce(const World& world, const Tensor& x) {
-  Communicator& group = agreed_on(world, "calls all_reduce", x);
+  const std::string call = describe("all_reduce", x);
+  Communicator& group = agreed_on(world, "calls " + call);
   require_present("all_reduce", x);
-  return record("all_reduce", {x}, summed(group, x), [world](const Tensor& dy, Slots dx) {
-    dx[0]->add(summed(agreed_on(world, "runs the backward of all_reduce", dy), dy));
+  return record("all_reduce", {x}, summed(group, x), [world, call](const Tensor& dy, Slots dx) {
+    dx[0]->add(summed(agreed_on(world, "runs the backward of " + call), dy));
   });
 }
 
 Tensor all_gather(const World& world, const Tensor& x) {
-  Communicator& group = agreed_on(world, "calls all_gather", x);
+  const std::string call = describe("all_gather", x);
+  Communicator& group = agreed_on(world, "calls " + call);
   require_dimension("all_gather", x, 0);
   const Tensor whole = Tensor::empty(x.shape().with(0, world.size() * x.size(0)), x.dtype(), x.device());
   group.all_gather(raw::contiguous(x), whole);
-  return record("all_gather", {x}, whole, [world, shape = x.shape()](const Tensor& dy, Slots dx) {
+  return record("all_gather", {x}, whole, [world, call, shape = x.shape()](const Tensor& dy, Slots dx) {
     const Tensor own = Tensor::empty(shape, DType::f32, dy.device());
-    agreed_on(world, "runs the backward of all_gather", dy).reduce_scatter(summand(dy), own);
+    agreed_on(world, "runs the backward of " + call).reduce_scatter(summand(dy), own);
     dx[0]->add(own);
   });
 }

@@ -125,6 +125,10 @@ ShardedModel::ShardedModel(const World& world, const ShardOptions& options)
 
 ShardedModel::~ShardedModel() = default;
 
+void ShardedModel::announce(const std::string& call, const std::vector<std::string>& details) {
+  call_order_->agree({call, details});
+}
+
 void ShardedModel::finish_gradients() { units_->finish_gradients(); }
 
 int64_t ShardedModel::gathered_units() const { return units_->gathered(); }

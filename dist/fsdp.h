@@ -35,9 +35,7 @@ class ShardedModel final : public nn::Store {
   ~ShardedModel() override;
 
   bool is_whole() const override { return everyone_.size() == 1; }
-  void announce(const std::string& call, const std::vector<std::string>& details) override {
-    mesh_.world().agree({call, details});
-  }
+  void announce(const std::string& call, const std::vector<std::string>& details) override;
   void finish_gradients() override;
   void sum_over_processes(const Tensor& x) override { everyone_.all_reduce(x); }
   void max_over_processes(const Tensor& x) override { everyone_.all_reduce(x, Reduction::max); }

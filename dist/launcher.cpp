@@ -1,6 +1,6 @@
 #include <algorithm>
+#include <array>
 #include <string_view>
-#include <thread>
 
 #include <sched.h>
 #include <unistd.h>
@@ -10,9 +10,13 @@
 #include <quern/dist/launcher.h>
 
 namespace quern::dist {
+namespace {
+
+bool is_set(const char* name) { return !environment_variable(name).empty(); }
+
+}  // namespace
 
 bool has_launcher() {
-  const auto is_set = [](const char* name) { return !environment_variable(name).empty(); };
   if (is_set("OMPI_COMM_WORLD_SIZE") || is_set("PMIX_RANK") || is_set("PMI_RANK")) return true;
   if (const std::string_view tasks = environment_variable("SLURM_STEP_NUM_TASKS"); !tasks.empty() && tasks != "1")
     reject("srun started {} tasks that cannot find each other: add --mpi=pmix", tasks);
@@ -22,15 +26,19 @@ bool has_launcher() {
 void leave_default_binding() {
   const std::string_view ranks = environment_variable("OMPI_COMM_WORLD_SIZE");
   const bool on_one_core = (ranks == "1" || ranks == "2") && usable_cores() <= 2;  // it may have two threads
-  if (!on_one_core || !environment_variable("OMPI_MCA_hwloc_base_binding_policy").empty()) return;
+  constexpr std::array wishes{"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list",
+                              "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_orte_rankfile",
+                              "OMPI_MCA_rmaps_base_mapping_policy"};
+  if (!on_one_core || std::ranges::any_of(wishes, is_set)) return;
   cpu_set_t launchers{};
   if (sched_getaffinity(getppid(), sizeof launchers, &launchers) == 0)
     sched_setaffinity(0, sizeof launchers, &launchers);
 }
 
-int share_of_cores(int ranks_on_host) {
-  const int even_share = static_cast<int>(std::thread::hardware_concurrency()) / ranks_on_host;
-  return std::clamp(even_share, 1, usable_cores());
+std::string core_mask() {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  return {reinterpret_cast<const char*>(&cores), sizeof cores};
 }
 
 }  // namespace quern::dist

@@ -119,7 +119,6 @@ void watch(const std::stop_token& stop, const World& world, Channel& channel, co
 Watchdog::Watchdog(const World& world, const WatchdogOptions& options) : world_(world) {
   require(options.timeout > Seconds(), "Watchdog: the timeout cannot be {} s", options.timeout.count());
   if (world.size() == 1) return;
-  world.agree({"makes a Watchdog"});
   watching_ = Trail::watch();
   thread_ = std::jthread(watch, std::cref(world_), std::ref(world.channel("watchdog")), options);
 }

@@ -27,12 +27,30 @@ Communicator& World::everyone() const {
 
 Channel& World::channel(std::string_view name) const { return transport_->channel(name); }
 
-bool World::agree(const Statement& statement) const { return transport_->agree(statement); }
+std::vector<std::string> World::share(const std::string& text) const {
+  agree({"shares a text"});
+  return channel().share(text);
+}
+
+bool World::agree(const Statement& statement) const {
+  require(!transport_->apart, "rank {} {} inside a pipeline, whose other stages are elsewhere; do that between steps",
+          rank(), statement.call);
+  return transport_->agree(statement);
+}
+
+Override<bool> World::set_apart(bool apart) const { return {transport_->apart, apart}; }
+
+int64_t World::next_number() const { return ++transport_->numbers_given; }
 
 void World::abort(int status) const {
   std::fflush(nullptr);
   transport_->end_other_ranks(status);
   std::_Exit(status);
+}
+
+void together(const World& world, const std::function<void()>& work) {
+  world.agree({"calls together"});
+  together(world.channel(), work);
 }
 
 World init(Device device) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include <quern/core/scope_exit.h>
 #include <quern/dist/channel.h>
 #include <quern/dist/communicator.h>
 
@@ -17,7 +18,8 @@ struct Statement {
   std::string call;                  ///< all ranks must have the same
   std::vector<std::string> details;  ///< those of one group must
   int group = 0;
-  bool flag = false;  ///< the ranks may differ in this
+  std::string subject;  ///< such as "in sharded model 2"; all must have the same
+  bool flag = false;    ///< the ranks may differ in this
 };
 
 /// All the ranks of a job. It is a handle, and the job's connections close with the last copy.
@@ -37,11 +39,15 @@ class World {
   /// The first call for a name waits for all the ranks.
   Channel& channel(std::string_view name = "main") const;
   /// Every rank's text, by rank. This is between hosts, and waits for them.
-  std::vector<std::string> share(const std::string& text) const { return channel().share(text); }
+  std::vector<std::string> share(const std::string& text) const;
   /// Fails on all ranks, with the first line in which two differ, where they would go on to hang or to sum the wrong
   /// things. It waits for the other hosts, but for no device. Leaving the job counts as a statement too.
   /// Gives whether any rank has raised its flag.
   bool agree(const Statement& statement) const;
+  /// Says, while the result lives, whether the ranks are at different points of a pipeline. Then `agree` is refused.
+  [[nodiscard]] Override<bool> set_apart(bool apart) const;
+  /// Counts from 1, alike on all ranks, for telling things apart in statements.
+  int64_t next_number() const;
   /// Ends every rank now.
   [[noreturn]] void abort(int status) const;
 
@@ -49,7 +55,7 @@ class World {
   std::shared_ptr<Transport> transport_;
 };
 
-inline void together(const World& world, const std::function<void()>& work) { together(world.channel(), work); }
+void together(const World& world, const std::function<void()>& work);
 
 /// Joins the job that mpirun or srun started, or makes one of a single rank. Chooses this rank's GPU, or its share of
 /// the cores, and makes `device` the default. Collectives use NCCL on a GPU and MPI on the CPU.

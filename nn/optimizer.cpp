@@ -56,6 +56,7 @@ UpdateReport UpdateReport::read(const Tensor& state) {
 Optimizer::Optimizer(const Parameters& parameters, const Common& common) : common_(common) {
   std::ranges::copy_if(parameters, std::back_inserter(parameters_), &Parameter::trainable);
   require(!parameters_.empty(), "optimizer: there is no trainable parameter");
+  number_ = ++parameters_.front().store().optimizers;
   check();
   make_runs();
   state_ = Tensor::empty({state_words}, DType::i32, parameters_.front().shard().master.device());
@@ -129,7 +130,8 @@ void Optimizer::make_runs() {
   }
 }
 
-void Optimizer::announce(const std::string& call, const std::vector<std::string>& details) const {
+void Optimizer::announce(const std::string& call, std::vector<std::string> details) const {
+  details.push_back(fmt::format("{} with optimizer {}", call, number_));
   parameters_.front().store().announce(call, details);
 }
 

@@ -90,11 +90,12 @@ class Optimizer {
   void check() const;
   void make_runs();
   /// See Store::announce.
-  void announce(const std::string& call, const std::vector<std::string>& details = {}) const;
+  void announce(const std::string& call, std::vector<std::string> details = {}) const;
   Tensor sum_of_squares() const;
 
   Parameters parameters_;
   Common common_;
+  int64_t number_ = 0;  ///< among its store's
   std::vector<Run> runs_;
   std::vector<Tensors> moments_;
   Tensor state_;

@@ -44,6 +44,7 @@ class Store {
 
   /// How often any of its weights has been set from outside, and not by an optimizer.
   int64_t assignments = 0;
+  int64_t optimizers = 0;  ///< that have been made for it
 };
 
 /// One handle for life. Copies are the same parameter, which is how weights are tied. It gets its memory later,
@@ -73,7 +74,7 @@ class Parameter {
   /// Copies of the whole f32 master and gradient. On a sharded model, all processes must call these together.
   Tensor full() const;
   Tensor full_gradient() const;
-  /// Sets the master and its compute copy from the whole parameter. All processes must call it.
+  /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values.
   void assign(const Tensor& whole) const;
   /// The same from this process's own elements, even if it has none.
   void assign_shard(const Tensor& part) const;

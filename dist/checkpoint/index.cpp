@@ -123,7 +123,9 @@ Index parse_index(std::string_view text) {
     expect(depth <= max_depth, "it is nested too deeply");
   }
   try {
-    return from_object(json::parse(text));
+    Index index = from_object(json::parse(text));
+    index.identity = checksum(text);
+    return index;
   } catch (const json::exception& error) {
     throw DamagedCheckpoint(fmt::format("it breaks the format: {:.300}", error.what()));
   }

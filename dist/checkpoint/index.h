@@ -33,6 +33,7 @@ struct Index {
   Texts notes;
   Texts files;  ///< each one's checksum
   SavedTensors tensors;
+  std::string identity;  ///< of an index that was read: the checksum of its text
 };
 
 /// Whether it names a file within the checkpoint's folder.

@@ -49,14 +49,15 @@ Lines lines_of(const std::string& text) {
 
 bool agree_over(Channel& channel, const Statement& statement) {
   const std::string details = fmt::format("{}", fmt::join(statement.details, "\n"));
+  const std::string call = fmt::format("{0}\n{0} {1}", statement.call, statement.subject);
   const std::hash<std::string> hash;
-  const auto digests = share(channel, {hash(statement.call), hash(details), statement.group, statement.flag ? 1 : 0});
+  const auto digests = share(channel, {hash(call), hash(details), statement.group, statement.flag ? 1 : 0});
   const auto quarrel = find_quarrel(digests);
   if (!quarrel) return std::ranges::any_of(digests, &Digest::flag);
 
   const auto [a, b] = *quarrel;
   const bool speaks = channel.rank() == a || channel.rank() == b;
-  const std::vector<std::string> texts = channel.share(speaks ? statement.call + "\n" + details : "");
+  const std::vector<std::string> texts = channel.share(speaks ? call + "\n" + details : "");
   const Lines of_a = lines_of(texts[a]);
   const Lines of_b = lines_of(texts[b]);
   const auto [at_a, at_b] = std::ranges::mismatch(of_a, of_b);

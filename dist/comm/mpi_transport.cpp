@@ -1,8 +1,10 @@
 // MPI's default error handler ends the job with a message, so no return code is checked here.
+#include <algorithm>
 #include <cstdio>
 #include <exception>
 
 #include <quern/build_options.h>
+#include <quern/core/process.h>
 #include <quern/dist/comm/agreement.h>
 #include <quern/dist/comm/connect.h>
 #include <quern/dist/comm/trail.h>
@@ -29,17 +31,21 @@ class MpiTransport final : public Transport {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host);
     MPI_Comm_rank(host, &rank_on_host_);
     MPI_Comm_size(host, &ranks_on_host_);
+    const std::vector<std::string> cores = share_among(host, core_mask());
     MPI_Comm_free(&host);
+    const auto sharers = static_cast<int>(std::ranges::count(cores, cores[rank_on_host_]));
+    if (settings().cpu_threads == 0) settings().cpu_threads = std::max(usable_cores() / sharers, 1);
 
-    if (settings().cpu_threads == 0) settings().cpu_threads = share_of_cores(ranks_on_host_);
+    agreement_ = make_mpi_channel("agreement", rank, size);
   }
 
   ~MpiTransport() override {
     disconnect();
+    agreement_.reset();
     MPI_Finalize();
   }
 
-  bool agree(const Statement& statement) override { return agree_over(channel("agreement"), statement); }
+  bool agree(const Statement& statement) override { return agree_over(*agreement_, statement); }
 
   void end_other_ranks(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
 
@@ -76,6 +82,7 @@ class MpiTransport final : public Transport {
     return make_mpi_communicator(communicator, position, count, stream);
   }
 
+  std::unique_ptr<Channel> agreement_;
   Trail connecting_{"a new group"};
   int rank_on_host_ = 0;
   int ranks_on_host_ = 1;

@@ -19,7 +19,9 @@ Communicator& Transport::group(const std::vector<int>& members, std::string_view
 
 Channel& Transport::channel(std::string_view name) {
   std::unique_ptr<Channel>& known = channels_[std::string(name)];
-  if (!known) known = open(name);
+  if (known) return *known;
+  agree({fmt::format("opens the channel {}", name)});
+  known = open(name);
   return *known;
 }
 

@@ -26,6 +26,8 @@ class Transport {
   int rank = 0;
   int size = 1;
   Device device = Device::cpu;
+  bool apart = false;
+  int64_t numbers_given = 0;
 
  protected:
   void disconnect() {

@@ -2,11 +2,18 @@
 
 namespace quern::dist {
 
+CallOrder::CallOrder(Mesh mesh)
+    : mesh_(std::move(mesh)), subject_(fmt::format("in sharded model {}", mesh_.world().next_number())) {}
+
+bool CallOrder::agree(Statement statement) const {
+  statement.subject += subject_;
+  return mesh_.world().agree(statement);
+}
+
 void CallOrder::watch(nn::ModuleBase& unit) {
   unit.add_hooks({.pre_forward = [this](nn::Call& call) { enter(call); },
                   .post_forward = [this](nn::Call& call) { leave(call); },
                   .pre_backward = [this](nn::Call& call) { enter_backward(call); },
-                  .post_backward = [this](nn::Call& /*call*/) { --backward_depth_; },
                   .capturable = true,
                   .sees_gradients = false,
                   .outermost = true});
@@ -14,44 +21,47 @@ void CallOrder::watch(nn::ModuleBase& unit) {
 
 CallOrder::Calls CallOrder::collect(const std::function<void()>& passes) {
   const Override scheduled(in_schedule_, true);
+  const auto apart = mesh_.world().set_apart(has_stages());
   calls_.clear();
   passes();
   return std::move(calls_);
 }
 
 void CallOrder::check(const Calls& calls) const {
-  mesh_.world().agree({"has queued its calls of the model", calls, mesh_.index({Axis::stage})});
+  agree({"has queued its calls of the model", calls, mesh_.index({Axis::stage})});
 }
 
-void CallOrder::enter(const nn::Call& call) {
+void CallOrder::enter(nn::Call& call) {
   if (call.phase == Phase::recomputation) return;
-  if (depth_ == 0 && !in_schedule_) start_by_hand(call);
-  calls_.push_back("calls " + call.module.label());
+  const std::string line = fmt::format("calls {}{}", call.module.label(), call.recorded ? "" : " without gradients");
+  if (has_stages()) {
+    require(in_schedule_, "a model that is cut into stages can be called only by a dist::Step");
+    calls_.push_back(line);
+  } else if (depth_ > 0) {
+    agree({line});
+  } else {
+    announce(fmt::format("{} for microbatch {} of {}", line, call.microbatch.index, call.microbatch.count),
+             call.inputs);
+    call.state = ++forwards_;
+  }
   ++depth_;
 }
 
 void CallOrder::leave(const nn::Call& call) {
-  if (call.phase != Phase::recomputation && --depth_ == 0 && !in_schedule_ && !call.failed) check(calls_);
+  if (call.phase == Phase::recomputation || --depth_ > 0 || has_stages() || call.failed) return;
+  agree({"returns from " + call.module.label()});
 }
 
-void CallOrder::enter_backward(const nn::Call& call) {
-  if (backward_depth_ == 0 && !in_schedule_)
-    announce(fmt::format("runs the backward of {} for microbatch {}", call.module.label(), call.microbatch.index), {});
-  ++backward_depth_;
-}
-
-void CallOrder::start_by_hand(const nn::Call& call) {
-  require(mesh_.size({Axis::stage}) == 1, "a model that is cut into stages can be called only by a dist::Step");
-  calls_.clear();
-  announce(fmt::format("calls {} for microbatch {} of {}{}", call.module.label(), call.microbatch.index,
-                       call.microbatch.count, call.recorded ? "" : " without gradients"),
-           call.inputs);
+/// Only an outermost call has a number.
+void CallOrder::enter_backward(const nn::Call& call) const {
+  if (const auto* forward = std::any_cast<int64_t>(&call.state))
+    agree({.call = "runs the backward of " + call.module.label(), .subject = fmt::format("for forward {} ", *forward)});
 }
 
 void CallOrder::announce(const std::string& call, const Tensors& inputs) const {
   Statement statement{.call = call, .group = mesh_.index({Axis::replica, Axis::expert_shard})};
   for (const Tensor& x : inputs) statement.details.push_back(fmt::format("gives the model {}", x));
-  mesh_.world().agree(statement);
+  agree(statement);
 }
 
 }  // namespace quern::dist
