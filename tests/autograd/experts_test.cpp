@@ -129,10 +129,6 @@ class Layer {
 
 constexpr size_t first_matrix = 3;  ///< among the results
 
-bool is_zero(const Tensor& x) {
-  return std::ranges::all_of(x.values(), [](float value) { return value == 0; });
-}
-
 void expect_identical(const Tensors& actual, const Tensors& expected) {
   for (size_t i = 0; i < actual.size(); ++i) {
     if (actual[i]) {

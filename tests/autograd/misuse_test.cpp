@@ -8,11 +8,10 @@
 #include <quern/core/runtime/counting.h>
 
 #include "misuse.h"
+#include "numerics.h"
 
 namespace quern::testing {
 namespace {
-
-Tensor ones(const Shape& shape, DType dtype = DType::f32) { return Tensor::full(shape, 1, dtype); }
 
 TEST(Misuse, OfAGeneralOpNamesItAndTheShapes) {
   const Tensor x = ones({2, 3});

@@ -46,14 +46,6 @@ class OpTest : public StressedTest, public ::testing::WithParamInterface<OpCase>
 /// An op and its backward round to bf16 several times in a row, and later steps amplify the first roundings.
 constexpr double op_tolerance(DType dtype) { return dtype == DType::bf16 ? 2 * bf16_tolerance : f32_tolerance; }
 
-/// The same on each call, on the default device.
-inline Tensor fixed_ids(const Shape& shape, int32_t low, int32_t high) {
-  return raw::move_to(random_ids(shape, 1, low, high), default_device());
-}
-inline Tensor fixed_values(const Shape& shape, uint64_t seed, DType dtype = DType::f32) {
-  return raw::cast(raw::move_to(random_values(shape, seed), default_device()), dtype);
-}
-
 /// A tensor's values, for references in plain loops.
 class Host {
  public:

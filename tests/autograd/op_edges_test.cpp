@@ -16,8 +16,6 @@ using Floats = std::vector<float>;
 
 constexpr float inf = std::numeric_limits<float>::infinity();
 
-Tensor ones(const Shape& shape, DType dtype = DType::f32) { return Tensor::full(shape, 1, dtype); }
-
 double share_of_zeros(const Tensor& x) {
   return static_cast<double>(std::ranges::count(x.values(), 0.F)) / static_cast<double>(x.numel());
 }

@@ -16,9 +16,7 @@ using Function = std::function<Tensors(const Tensors&)>;
 
 Tensor leaf(const Floats& values) { return variable(Tensor::from(values, {std::ssize(values)})); }
 
-Tensor random_leaf(const Shape& shape, uint64_t seed) {
-  return variable(raw::move_to(random_values(shape, seed), default_device()));
-}
+Tensor random_leaf(const Shape& shape, uint64_t seed) { return variable(fixed_values(shape, seed)); }
 
 /// `x`, with `action` run when its gradient passes.
 Tensor watch(const Tensor& x, const std::function<void()>& action) {

@@ -222,9 +222,7 @@ Tensors head_products(Rig& rig, int64_t size, int64_t vocabulary) {
 /// Three clipped steps of AdamW, and of SGD with and without momentum.
 Tensors optimizer(Rig& rig, int64_t count) {
   const UpdatePolicy policy{.schedule = {.warmup_steps = 2}, .max_grad_norm = 1, .beta1 = 0.9, .beta2 = 0.95};
-  const UpdateState start{.peak_lr = 0.5F};
-  const Tensor state =
-      rig.holding(Tensor::from_bytes(std::as_bytes(std::span(&start, 1)), {sizeof(start) / 4}, DType::i32), i32);
+  const Tensor state = rig.holding(tensor_of({.peak_lr = 0.5F}), i32);
   const Tensor squares = rig.output({1}, f32);
   const auto zeros = [&] { return rig.holding(Tensor::zeros({count}), f32); };
   const auto compute = [&] { return rig.output({count}, {.dtype = DType::bf16}); };
@@ -242,9 +240,7 @@ Tensors optimizer(Rig& rig, int64_t count) {
 }
 
 Tensors compact_optimizer(Rig& rig, int64_t count) {
-  const UpdateState plan{.updates = 3, .lr = 0.5F};
-  const Tensor state =
-      rig.holding(Tensor::from_bytes(std::as_bytes(std::span(&plan, 1)), {sizeof(plan) / 4}, DType::i32), i32);
+  const Tensor state = rig.holding(tensor_of({.updates = 3, .lr = 0.5F}), i32);
   const auto positive = [&] {
     return rig.input({count}, {DType::bf16, 0, {.center = 2, .spread = 1, .normal = false}});
   };

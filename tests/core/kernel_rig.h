@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include <quern/core/kernels/optimizer.h>
+
 #include "numerics.h"
 
 namespace quern::testing {
@@ -78,6 +80,10 @@ class Rig {
   Tensors buffers_;
   Tensors views_;
 };
+
+inline Tensor tensor_of(const UpdateState& state) {
+  return Tensor::from_bytes(std::as_bytes(std::span(&state, 1)), {sizeof(state) / 4}, DType::i32);
+}
 
 struct KernelCase {
   std::string name;

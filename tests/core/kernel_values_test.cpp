@@ -22,11 +22,6 @@ using Ints = std::vector<int32_t>;
 constexpr float inf = std::numeric_limits<float>::infinity();
 constexpr float nan = std::numeric_limits<float>::quiet_NaN();
 
-Tensor state_with_rate(float lr) {
-  const UpdateState state{.peak_lr = lr};
-  return Tensor::from_bytes(std::as_bytes(std::span(&state, 1)), {sizeof(state) / 4}, DType::i32);
-}
-
 UpdateState read_state(const Tensor& tensor) {
   UpdateState state;
   std::ranges::copy(tensor.bytes(), std::as_writable_bytes(std::span(&state, 1)).begin());
@@ -162,7 +157,7 @@ TEST_F(KernelValues, SamplesHaveTheirMeanAndVariance) {
 }
 
 TEST_F(KernelValues, OptimizersFollowTheirFormulas) {
-  const Tensor state = state_with_rate(0.1F);
+  const Tensor state = tensor_of({.peak_lr = 0.1F});
   const auto start = [] { return Tensor::full({1}, 2); };
   const Tensors adam{start(), Tensor::zeros({1}), Tensor::zeros({1}), Tensor::empty({1}, DType::bf16)};
   const Tensors sgd{start(), Tensor::zeros({1})};
@@ -195,7 +190,7 @@ TEST_F(KernelValues, OptimizersFollowTheirFormulas) {
 }
 
 TEST_F(KernelValues, ASkippedStepWritesNothing) {
-  const Tensor state = state_with_rate(0.1F);
+  const Tensor state = tensor_of({.peak_lr = 0.1F});
   const Tensor grad = Tensor::full({9}, HUGE_VAL);
   const Tensors x{Tensor::full({9}, 2), Tensor::full({9}, 2), Tensor::full({9}, 2), Tensor::full({9}, 2, DType::bf16)};
   kernels::plan_update({.beta1 = 0.9, .beta2 = 0.95}, Tensor::full({1}, HUGE_VAL), state);

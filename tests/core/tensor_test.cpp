@@ -3,6 +3,7 @@
 
 #include <quern/core/storage.h>
 
+#include "misuse.h"
 #include "numerics.h"
 
 namespace quern::testing {
@@ -95,7 +96,7 @@ TEST_F(Views, KeepEveryBitOnTheWayToTheDeviceAndBack) {
 
 TEST_F(Views, MisuseIsAnErrorThatNamesTheValues) {
   const Tensor x = counting({2, 3});
-  const std::vector<std::pair<const char*, std::function<void()>>> cases{
+  expect_refused({
       {"f32[2, 3] cannot take shape [4, -1]", [&] { raw::reshape(x, {4, -1}); }},
       {"cannot take shape [-2, -3]", [&] { raw::reshape(x, {-2, -3}); }},
       {"[2, 4) is outside dimension 1", [&] { raw::slice(x, 1, 2, 4); }},
@@ -116,8 +117,7 @@ TEST_F(Views, MisuseIsAnErrorThatNamesTheValues) {
       {"cannot have shape", [] { Tensor::empty({int64_t{1} << 32, int64_t{1} << 32}); }},
       {"at most 6 dimensions", [] { Tensor::empty({1, 1, 1, 1, 1, 1, 1}); }},
       {"an absent tensor was used", [] { Tensor().values(); }},
-  };
-  for (const auto& [message, misuse] : cases) EXPECT_TRUE(fails_with(message, misuse)) << message;
+  });
   EXPECT_TRUE(identical(x, counting({2, 3})));
 }
 

@@ -44,17 +44,6 @@ class Job final : public ::testing::Environment {
 
 const auto* const environment = static_cast<Job*>(::testing::AddGlobalTestEnvironment(new Job));
 
-std::vector<float> difference(std::vector<float> a, const std::vector<float>& b) {
-  std::ranges::transform(a, b, a.begin(), std::minus());
-  return a;
-}
-
-double norm(const std::vector<float>& values) {
-  double sum = 0;
-  for (const double value : values) sum += value * value;
-  return std::sqrt(sum);
-}
-
 std::vector<float> figures_of(const dist::StepReport& report) {
   const std::vector<double> figures{report.loss,
                                     report.auxiliary_loss,
@@ -146,7 +135,7 @@ AssertionResult matches(const Outcome& actual, const Outcome& expected) {
   if (actual.first != expected.first) return AssertionFailure() << "the first weights differ";
   if (expected.last == expected.first) return AssertionFailure() << "the reference has not moved";
   for (const auto& [name, first] : expected.first) {
-    const double rounding = std::numeric_limits<float>::epsilon() * norm(first);
+    const double rounding = std::numeric_limits<float>::epsilon() * magnitude(first);
     AssertionResult result =
         close(difference(actual.last.at(name), first), difference(expected.last.at(name), first), tolerance, rounding);
     if (!result) return result << " for the update of " << name;

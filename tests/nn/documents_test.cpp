@@ -11,9 +11,7 @@ namespace {
 
 using testing::close;
 
-Tensor ids(const Shape& shape, uint64_t seed) {
-  return raw::move_to(testing::random_ids(shape, seed, 0, 20), default_device());
-}
+Tensor ids(const Shape& shape, uint64_t seed) { return testing::fixed_ids(shape, 0, 20, seed); }
 
 Tensor part(const Tensor& x, int64_t sample, int64_t begin, int64_t end) {
   return slice(slice(x, 0, sample, sample + 1), 1, begin, end);
@@ -69,7 +67,7 @@ INSTANTIATE_TEST_SUITE_P(Family, Packing, ::testing::ValuesIn(testing::fixture_n
 using Padding = testing::StressedTest;
 
 TEST_F(Padding, CountsInNoAuxiliaryLossAndNoLoad) {
-  const Tensor x = raw::move_to(testing::random_values({3, 6, 8}, 1), default_device());
+  const Tensor x = testing::fixed_values({3, 6, 8}, 1);
   const Tensor positions = Tensor::from_ints({0, 1, 0, 1, 2, 3, 0, 1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1}, {3, 6});
   // The auxiliary loss, its gradient, and the largest load.
   const auto run = [&](const RouterOptions& options, bool padded) {

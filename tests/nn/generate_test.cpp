@@ -33,7 +33,7 @@ class Cache : public testing::StressedTest, public ::testing::WithParamInterface
 
 TEST_P(Cache, GivesTheLogitsOfTheWholeSequence) {
   const auto model = pretrained(GetParam());
-  const Tensor ids = raw::move_to(testing::random_ids({2, 12}, 1, 0, 20), default_device());
+  const Tensor ids = testing::fixed_ids({2, 12}, 0, 20);
   const Evaluation evaluation;
   const Tensor expected = (*model)({ids});
   KvCache cache;

@@ -19,10 +19,12 @@ namespace {
 
 using nlohmann::json;
 using ::testing::AllOf;
+using testing::batch_of;
 using testing::close;
 using testing::config_in;
 using ::testing::ElementsAre;
 using testing::fails_with;
+using testing::fixed_values;
 using testing::fixture;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
@@ -30,19 +32,6 @@ using ::testing::ThrowsMessage;
 using Names = std::vector<std::string>;
 
 json read_json(const std::filesystem::path& path) { return json::parse(MappedFile(path).text()); }
-
-Tensor random_input(const Shape& shape, uint64_t seed) {
-  return raw::move_to(testing::random_values(shape, seed), default_device());
-}
-
-Batch batch_of(const json& rows) {
-  const auto tensor = [](const json& lists) {
-    std::vector<int32_t> ids;
-    for (const json& row : lists) ids.insert(ids.end(), row.begin(), row.end());
-    return Tensor::from_ints(ids, {std::ssize(lists), std::ssize(lists.front())});
-  };
-  return {.inputs = tensor(rows["inputs"]), .targets = tensor(rows["targets"])};
-}
 
 Batch first_batch(std::string_view family) {
   return batch_of(read_json(fixture(family) / "training.json")["batches"][0]);
@@ -197,7 +186,7 @@ class Three final : public ResidualModule {
   explicit Three(DType dtype, double dropout = 0) {
     apply_lora(*this, {.r = 4, .alpha = 6, .dropout = dropout, .target_modules = {"q", "v"}});
     initialize(*this, {.dtype = dtype});
-    for (const AdaptedWeight& each : adapted_weights(*this)) each.b.assign(random_input(each.b.shape(), 1));
+    for (const AdaptedWeight& each : adapted_weights(*this)) each.b.assign(fixed_values(each.b.shape(), 1));
   }
 
   JointLinear product{*this, 16, {{"q.", 8}, {"k.", 4}, {"v.", 12}}, {.bias = false}};
@@ -212,9 +201,9 @@ TEST(Lora, AnyResidualAndPrecisionGiveTheFormulaAndItsGradient) {
       Three module(dtype);
       const auto adapted = adapted_weights(module);
       const Tensor weight = concat({adapted[0].merged(), module.product.weights()[1].full(), adapted[1].merged()});
-      const Tensor x = variable(random_input({3, 5, 16}, 2));
+      const Tensor x = variable(fixed_values({3, 5, 16}, 2));
       const Tensor twin = variable(detach(x));
-      const Tensor residual = random_input(shape, 3);
+      const Tensor residual = fixed_values(shape, 3);
       const Tensor y = module(x, residual);
       const Tensor expected = linear(twin, weight) + residual;
       backward(sum(y * y));
@@ -228,7 +217,7 @@ TEST(Lora, AnyResidualAndPrecisionGiveTheFormulaAndItsGradient) {
 TEST(Lora, DropoutReachesOnlyTheAdapters) {
   Three plain(DType::f32);
   Three dropping(DType::f32, 0.5);
-  const Tensor x = random_input({6, 16}, 2);
+  const Tensor x = fixed_values({6, 16}, 2);
   const Tensors expected = split(plain(x), 1, {8, 4, 12});
   const Tensors actual = split(dropping(x), 1, {8, 4, 12});
   EXPECT_FALSE(close(actual[0], expected[0], 0.1));
@@ -240,7 +229,7 @@ TEST(Lora, DropoutReachesOnlyTheAdapters) {
 TEST(Lora, FrozenWeightsTakeNoGradientAndTheAsShareEachProduct) {
   Three module(DType::f32);
   for (const Parameter& weight : module.product.weights()) EXPECT_FALSE(weight.shard().gradient);
-  const Tensor x = variable(random_input({6, 16}, 2));
+  const Tensor x = variable(fixed_values({6, 16}, 2));
   const Trace trace;
   const Tensor y = module(x);
   const auto products = [&] { return std::ranges::count(trace.events(), "matmul", &TraceEvent::name); };

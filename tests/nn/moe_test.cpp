@@ -19,7 +19,9 @@ namespace {
 
 using testing::close;
 using testing::fails_with;
+using testing::fixed_values;
 using testing::identical;
+using testing::is_zero;
 using Floats = std::vector<float>;
 using Moe = testing::StressedTest;
 
@@ -39,8 +41,6 @@ struct Layer final : Module {
   Experts& experts;
 };
 
-Tensor inputs(const Shape& shape) { return raw::move_to(testing::random_values(shape, 1), default_device()); }
-
 Tensor flag(int32_t value) { return Tensor::from_ints({value}, {}); }
 
 /// After this, a token whose element e is 1, and the others 0, goes to expert e.
@@ -55,10 +55,6 @@ Tensor tokens_for(const std::vector<int64_t>& counts) {
     for (int64_t i = 0; i < counts[expert] * width; ++i) values.push_back(std::cmp_equal(i % width, expert) ? 1 : 0);
   }
   return Tensor::from(values, {1, std::ssize(values) / width, width});
-}
-
-bool is_zero(const Tensor& x) {
-  return std::ranges::all_of(x.values(), [](float value) { return value == 0; });
 }
 
 /// The auxiliary loss that `work` adds.
@@ -106,7 +102,7 @@ Losses losses_by_formula(const Tensor& x, const std::vector<double>& weight, con
 }
 
 TEST_F(Moe, AuxiliaryLossesAndTheirGradientsFollowTheirFormulas) {
-  const Tensor x = inputs({3, 7, width});
+  const Tensor x = fixed_values({3, 7, width}, 1);
   for (const RouterOptions& options :
        {RouterOptions{.balance_loss_coef = 0.3, .init = Init::normal(0.5)},
         {.k = 3, .scoring = Scoring::sigmoid, .balance_loss_coef = 0.3, .init = Init::normal(0.5)},
@@ -141,9 +137,7 @@ DecoderConfig tiny_decoder() {
 }
 
 Batch token_batch(int64_t first, int64_t last) {
-  const auto ids = [&](uint64_t seed) {
-    return slice(raw::move_to(testing::random_ids({4, 9}, seed, 0, 20), default_device()), 0, first, last);
-  };
+  const auto ids = [&](uint64_t seed) { return slice(testing::fixed_ids({4, 9}, 0, 20, seed), 0, first, last); };
   return {ids(1), ids(2)};
 }
 
@@ -257,7 +251,7 @@ TEST_F(Moe, AHookCanSendEveryTokenToOneExpertAndTheOthersGetExactlyZero) {
     Layer layer(4, {.k = 1, .init = Init::normal(0.5)});
     initialize(layer, {.dtype = dtype});
     Balancer balancer(layer);
-    const Tensor x = inputs({2, 40, width});
+    const Tensor x = fixed_values({2, 40, width}, 1);
     backward(sum(layer(x)));  // leaves every gradient buffer dirty
     std::ranges::for_each(layer.parameters(), &Parameter::clear_gradient);
     balancer.finish_step(flag(1));

@@ -41,13 +41,7 @@ class Weights final : public nn::Module {
   }
 };
 
-Tensor gradient_at(int step) { return raw::move_to(random_values({elements}, step), default_device()); }
-
-double norm(const Floats& values) {
-  double length = 0;
-  for (const float value : values) length = std::hypot(length, value);
-  return length;
-}
+Tensor gradient_at(int step) { return fixed_values({elements}, step); }
 
 void train(Weights& model, nn::Optimizer& optimizer, const Tensor& gradient, const Tensor& cancel = {}) {
   backward(model(gradient));
@@ -69,7 +63,7 @@ void expect_formula(Weights& model, nn::Optimizer& optimizer, const Formula& for
     train(model, optimizer, gradient_at(step));
     EXPECT_TRUE(close((before - model.masters()).values(), expected, f32_tolerance)) << "step " << step;
     EXPECT_EQ(optimizer.report().step, step);
-    EXPECT_NEAR(optimizer.report().grad_norm, norm(gradient), 1e-4);
+    EXPECT_NEAR(optimizer.report().grad_norm, magnitude(gradient), 1e-4);
   }
 }
 
@@ -105,7 +99,8 @@ TEST_F(Optimizers, ClippingScalesAllGradientsTogetherAndOnlyDownwards) {
     Weights model;
     nn::Sgd optimizer(model.parameters(), {.lr = 1, .max_grad_norm = limit});
     std::vector<double> scales{0};
-    for (int step = 1; step <= 5; ++step) scales.push_back(std::min(1.0, limit / norm(gradient_at(step).values())));
+    for (int step = 1; step <= 5; ++step)
+      scales.push_back(std::min(1.0, limit / magnitude(gradient_at(step).values())));
     expect_formula(model, optimizer, [&](int step, int64_t /*i*/, double /*weight*/, double gradient, bool /*decays*/) {
       return gradient * scales[step];
     });

@@ -13,17 +13,7 @@ namespace quern::nn {
 namespace {
 
 using nlohmann::json;
-
-Tensor tokens(const json& rows) {
-  std::vector<int32_t> ids;
-  for (const json& row : rows) ids.insert(ids.end(), row.begin(), row.end());
-  return Tensor::from_ints(ids, {std::ssize(rows), std::ssize(rows.front())});
-}
-
-std::vector<float> change(std::vector<float> after, const std::vector<float>& before) {
-  std::ranges::transform(after, before, after.begin(), std::minus());
-  return after;
-}
+using testing::difference;
 
 DecoderConfig without_balancing(DecoderConfig config) {
   config.balancing = Balancing::none;
@@ -39,8 +29,7 @@ class MatchesTransformers : public ::testing::TestWithParam<const char*> {
 
   void expect_same_steps(Optimizer& optimizer, const json& expected) {
     for (size_t step = 0; step < record["batches"].size(); ++step) {
-      const json& rows = record["batches"][step];
-      const Batch batch{.inputs = tokens(rows["inputs"]), .targets = tokens(rows["targets"])};
+      const Batch batch = testing::batch_of(record["batches"][step]);
       const auto scored = std::ranges::count_if(batch.targets.ints(), [](int32_t id) { return id >= 0; });
       const Tensor loss = model(batch) / static_cast<double>(scored);
       backward(loss);
@@ -58,8 +47,8 @@ class MatchesTransformers : public ::testing::TestWithParam<const char*> {
     ASSERT_EQ(model.parameters().size(), end.tensors().size());
     for (const Parameter& parameter : model.parameters()) {
       const std::vector<float> before = start.at(parameter.name()).values();
-      EXPECT_TRUE(testing::close(change(parameter.full().values(), before),
-                                 change(end.at(parameter.name()).values(), before), 1e-4))
+      EXPECT_TRUE(testing::close(difference(parameter.full().values(), before),
+                                 difference(end.at(parameter.name()).values(), before), 1e-4))
           << parameter.name();
     }
   }

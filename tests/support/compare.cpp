@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "compare.h"
@@ -7,6 +8,21 @@ namespace quern::testing {
 using ::testing::AssertionFailure;
 using ::testing::AssertionResult;
 using ::testing::AssertionSuccess;
+
+double magnitude(std::span<const float> values) {
+  double sum = 0;
+  for (const double value : values) sum += value * value;
+  return std::sqrt(sum);
+}
+
+std::vector<float> difference(std::vector<float> a, const std::vector<float>& b) {
+  std::ranges::transform(a, b, a.begin(), std::minus());
+  return a;
+}
+
+bool is_zero(const Tensor& x) {
+  return std::ranges::all_of(x.values(), [](float value) { return value == 0; });
+}
 
 AssertionResult close(std::span<const float> actual, std::span<const float> expected, double tolerance, double slack) {
   if (actual.size() != expected.size())

@@ -3,12 +3,17 @@
 #include <functional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include <gtest/gtest.h>
 
 #include <quern/core/tensor.h>
 
 namespace quern::testing {
+
+double magnitude(std::span<const float> values);
+std::vector<float> difference(std::vector<float> a, const std::vector<float>& b);
+bool is_zero(const Tensor& x);
 
 /// The norm of the difference is at most `tolerance` times that of `expected`, plus `slack`. NaN never passes.
 ::testing::AssertionResult close(std::span<const float> actual, std::span<const float> expected, double tolerance,

@@ -37,6 +37,16 @@ inline Tensor random_ids(const Shape& shape, uint64_t seed, int32_t low, int32_t
   return Tensor::from_ints(ids, shape, Device::cpu);
 }
 
+/// The same two, on the default device.
+inline Tensor fixed_values(const Shape& shape, uint64_t seed, DType dtype = DType::f32) {
+  return raw::cast(raw::move_to(random_values(shape, seed), default_device()), dtype);
+}
+inline Tensor fixed_ids(const Shape& shape, int32_t low, int32_t high, uint64_t seed = 1) {
+  return raw::move_to(random_ids(shape, seed, low, high), default_device());
+}
+
+inline Tensor ones(const Shape& shape, DType dtype = DType::f32) { return Tensor::full(shape, 1, dtype); }
+
 /// As `close`, and no single element is far off, which the norm of a large tensor would hide.
 inline ::testing::AssertionResult agrees(const Tensor& actual, const Tensor& expected, double tolerance) {
   if (actual.shape() != expected.shape()) return close(actual, expected, tolerance);

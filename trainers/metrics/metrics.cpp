@@ -87,8 +87,11 @@ bool is_half_written(std::string_view last_line) {
 }
 
 MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::move(path)), last_step_(kept) {
-  const size_t bytes = bytes_up_to(path_, kept);
-  if (std::error_code absent; is_regular_file(path_, absent)) resize_file(path_, bytes);
+  size_t bytes = 0;
+  if (std::error_code absent; is_regular_file(path_, absent)) {
+    bytes = bytes_up_to(path_, kept);
+    resize_file(path_, bytes);
+  }
   out_.open(path_, std::ios::app);
   if (bytes > 0) out_ << '\n' << std::flush;
   check_stream();

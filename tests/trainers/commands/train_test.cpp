@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <regex>
 #include <set>
 
@@ -27,12 +26,9 @@ class Train : public TrainTest {
     const auto actual = exported();
     const auto expected = exported("one");
     for (const auto& [name, start] : exported("start")) {
-      const auto update = [&](std::vector<float> values) {
-        std::ranges::transform(values, start, values.begin(), std::minus());
-        return values;
-      };
-      const double rounding = 0x1p-23 * std::sqrt(std::inner_product(start.begin(), start.end(), start.begin(), 0.0));
-      EXPECT_TRUE(close(update(actual.at(name)), update(expected.at(name)), 1e-4, rounding)) << name;
+      const double rounding = 0x1p-23 * magnitude(start);
+      EXPECT_TRUE(close(difference(actual.at(name), start), difference(expected.at(name), start), 1e-4, rounding))
+          << name;
     }
     const Record last = metrics().back();
     for (const char* key : {"step", "tokens", "train/loss", "train/grad_norm", "val/loss"}) {

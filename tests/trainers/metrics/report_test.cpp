@@ -100,6 +100,7 @@ TEST_F(ReportTest, ABadLineIsRefusedWithItsFileAndLine) {
   const auto third = [](const std::string& line) { return reading(two_steps + line + "\n"); };
   EXPECT_THAT(third(R"({"step": 3, "train/lo)"), refused_with("run/metrics.jsonl:3:", "JSON object"));
   EXPECT_THAT(third(std::string(30'000, '[') + std::string(30'000, ']')), refused_with(":3:", "JSON object"));
+  EXPECT_THAT(reading("{\"step\": 1}\r{\"step\": 2}\r"), refused_with(":1:", "LF or CRLF"));
   EXPECT_THAT(third(R"({"train/loss": 1})"), refused_with(":3:", "\"step\""));
   EXPECT_THAT(third(R"({"step": 2.5})"), refused_with(":3:", "whole number"));
   EXPECT_THAT(third(R"({"step": 2})"), refused_with(":3:", "step 2 follows step 2"));
