@@ -66,7 +66,7 @@ std::byte* end_of(const char* op, const Tensor& x) {
 
 /// `x` in the shape of `target`, and a copy if writing one element of that might change another of x.
 Tensor source_for(const char* op, const Tensor& target, const Tensor& x) {
-  const Tensor source = expand(x, target.shape());
+  Tensor source = expand(x, target.shape());
   if (source.numel() == 0 || x.storage()->block() != target.storage()->block()) return source;
   const bool in_place = address(x, op) == address(target, op) && source.strides() == target.strides();
   const bool overlaps = address(x, op) < end_of(op, target) && address(target, op) < end_of(op, x);

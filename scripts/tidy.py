@@ -39,9 +39,11 @@ def read_units() -> dict[Path, list[str]]:
 
 
 def flags_for(path: Path, units: dict[Path, list[str]]) -> list[str]:
-    """A file that the build does not compile, such as a header, borrows from the nearest one that it does."""
+    """A file that the build does not compile, such as a header, borrows from the nearest one that it does, and
+    first from those that include it."""
     own = path.resolve()
-    nearest = max(units, key=lambda unit: len(os.path.commonpath([unit, own])))
+    users = [unit for unit in units if path.suffix not in SOURCES and str(path) in included_names([unit])]
+    nearest = max(users or units, key=lambda unit: len(os.path.commonpath([unit, own])))
     language = ["-xc++"]
     if path.suffix in CUDA:
         toolkit = Path(shutil.which("nvcc") or "").resolve().parent.parent

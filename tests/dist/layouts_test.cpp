@@ -92,7 +92,8 @@ void walk(std::vector<Choices> combinations) {
     if (choices != layout) {
       EXPECT_TRUE(identical(train(job(), model, tokens, recipe_of(choices)), plain.second));
     }
-    if ((++done % 200 == 0 || done == combinations.size()) && job().rank() == 0)
+    ++done;
+    if ((done % 200 == 0 || done == combinations.size()) && job().rank() == 0)
       fmt::print(stderr, "{} of {} combinations on {} ranks\n", done, combinations.size(), job().size());
   }
 }

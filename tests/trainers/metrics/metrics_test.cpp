@@ -79,8 +79,9 @@ TEST_F(MetricsTest, AResumeDropsLaterAndHalfWrittenRecords) {
 TEST_F(MetricsTest, AResumeKeepsWhatAnEditorMadeOfTheFile) {
   const std::string first = format_metrics({.step = 10});
   const std::string second = format_metrics({.step = 20});
-  for (const std::string& text :
-       {first + "\n" + second, first + "\r" + second + "\r", "[" + first + "]", std::string(R"({"step": "10"})")}) {
+  const std::array texts{first + "\n" + second, first + "\r" + second + "\r", "[" + first + "]",
+                         std::string(R"({"step": "10"})")};
+  for (const std::string& text : texts) {
     write("metrics.jsonl", text);
     MetricsFile("metrics.jsonl", 25).write({.step = 30});
     EXPECT_EQ(read("metrics.jsonl"), text + "\n" + format_metrics({.step = 30}) + "\n");
