@@ -12,6 +12,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 BUILD = Path("build").resolve()
@@ -39,18 +40,18 @@ def read_units() -> dict[Path, list[str]]:
 
 
 def flags_for(path: Path, units: dict[Path, list[str]]) -> list[str]:
-    """A file that the build does not compile, such as a header, borrows from the nearest one that it does, and
-    first from those that include it."""
+    """A file that the build does not compile, such as a header, borrows from the nearest one that it does."""
     own = path.resolve()
-    users = [unit for unit in units if path.suffix not in SOURCES and str(path) in included_names([unit])]
-    nearest = max(users or units, key=lambda unit: len(os.path.commonpath([unit, own])))
+    nearest = max(units, key=lambda unit: len(os.path.commonpath([unit, own])))
     language = ["-xc++"]
     if path.suffix in CUDA:
         toolkit = Path(shutil.which("nvcc") or "").resolve().parent.parent
         language = ["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90", f"--cuda-path={toolkit}"]
         language += ["-isystem", str(toolkit / "include" / "cccl"), "-include", str(PRELUDE)]
-    # GCC's own folder comes last, for omp.h.
-    return [*language, "-std=c++20", "-w", *units[nearest], "-idirafter", gcc_headers()]
+    # Last come the libraries that only other units use, and GCC's own folder, for omp.h.
+    libraries = {folder for flags in units.values() for flag, folder in pairwise(flags) if flag == "-isystem"}
+    last = [f"-idirafter{folder}" for folder in [*sorted(libraries), gcc_headers()]]
+    return [*language, "-std=c++20", "-w", *units[nearest], *last]
 
 
 @cache
