@@ -59,9 +59,10 @@ Qkv unpack(const Tensor& qkv, int64_t key_heads) {
           raw::slice(qkv, 2, heads + key_heads, qkv.size(2))};
 }
 
-/// Whether heads miss the fused kernel only by their size, which zeros can make up at little cost.
+/// Whether heads miss the fused kernel only by their size, which zeros can make up without doubling it.
 bool needs_padding(const Tensor& x) {
-  return x.device() == Device::cuda && x.dtype() == DType::bf16 && x.size(3) % head_alignment != 0;
+  const int64_t dim = x.size(3);
+  return x.device() == Device::cuda && x.dtype() == DType::bf16 && dim > head_alignment && dim % head_alignment != 0;
 }
 
 Tensor padded(const Tensor& x) {

@@ -116,7 +116,8 @@ constexpr std::array all_heads{
     Heads{"apart_64", 2, 2, 64, 64, false},         Heads{"packed_64", 3, 3, 64, 64, true},
     Heads{"grouped_apart_32", 6, 2, 32, 32, false}, Heads{"grouped_packed_128", 4, 2, 128, 128, true},
     Heads{"one_key_head_24", 2, 1, 24, 24, true},   Heads{"latent_192_128", 2, 2, 192, 128, false},
-    Heads{"packed_128", 2, 2, 128, 128, true},      Heads{"grouped_packed_256", 2, 1, 256, 256, true}};
+    Heads{"packed_128", 2, 2, 128, 128, true},      Heads{"grouped_packed_256", 2, 1, 256, 256, true},
+    Heads{"padded_20", 2, 1, 20, 20, true}};
 
 std::ostream& operator<<(std::ostream& out, const Heads& heads) { return out << heads.name; }
 
