@@ -19,12 +19,12 @@ std::string field(std::string_view key, std::optional<double> value) {
 }
 
 /// Up to the later records, or half of one, that a killed job leaves, and less the last line's end, which an editor may
-/// have taken. What Quern did not write stays.
+/// have taken. Other lines before that point stay.
 size_t bytes_up_to(const std::filesystem::path& path, int64_t kept) {
   std::ifstream in(path);
   size_t read = 0;
   size_t end = 0;
-  for (std::string line; kept > 0 && std::getline(in, line) && !(in.eof() && is_half_written(line));) {
+  for (std::string line; kept > 0 && std::getline(in, line) && !(in.peek() == EOF && is_half_written(line));) {
     const auto record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (record.contains("step") && record["step"].is_number() && record["step"] > kept) break;
     end = read + line.size();
@@ -83,7 +83,8 @@ StepMetrics parse_metrics(std::string_view line) {
 }
 
 bool is_half_written(std::string_view last_line) {
-  return last_line.find("}\r") == std::string_view::npos && !nlohmann::json::accept(last_line);
+  const bool begun = last_line.starts_with('{') || last_line.starts_with('\0');  // a lost disk block reads as zeros
+  return begun && last_line.find("}\r") == std::string_view::npos && !nlohmann::json::accept(last_line);
 }
 
 MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::move(path)), last_step_(kept) {

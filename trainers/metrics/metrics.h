@@ -45,7 +45,7 @@ struct Standing {
   bool evaluation_due = false;  ///< the latest step is still to be evaluated and logged
 };
 
-/// Whether a last line with no end is what a job leaves that is killed while it writes.
+/// Whether a last line is what a job leaves that is killed while it writes.
 bool is_half_written(std::string_view last_line);
 
 /// metrics.jsonl: one flat object per step, at full precision. JSON has no NaN or infinity, so they become null.

@@ -69,7 +69,9 @@ TEST_F(MetricsTest, EachStepIsWrittenOnce) {
 
 TEST_F(MetricsTest, AResumeDropsLaterAndHalfWrittenRecords) {
   const auto line = [](int64_t step) { return format_metrics({.step = step}) + "\n"; };
-  for (const std::string& tail : {line(30), line(30).substr(0, 11), line(30) + line(40)}) {
+  const std::string half = line(30).substr(0, 11);
+  const std::array tails{line(30), half, half + "\n", std::string(9, '\0'), line(30) + line(40)};
+  for (const std::string& tail : tails) {
     write("metrics.jsonl", line(10) + line(20) + tail);
     MetricsFile("metrics.jsonl", 25).write({.step = 30});
     EXPECT_EQ(read("metrics.jsonl"), line(10) + line(20) + line(30));
@@ -79,7 +81,7 @@ TEST_F(MetricsTest, AResumeDropsLaterAndHalfWrittenRecords) {
 TEST_F(MetricsTest, AResumeKeepsWhatAnEditorMadeOfTheFile) {
   const std::string first = format_metrics({.step = 10});
   const std::string second = format_metrics({.step = 20});
-  const std::array texts{first + "\n" + second, first + "\r" + second + "\r", "[" + first + "]",
+  const std::array texts{first + "\n" + second, first + "\r" + second + "\r", "[" + first + "]", first + "\n# a note",
                          std::string(R"({"step": "10"})")};
   for (const std::string& text : texts) {
     write("metrics.jsonl", text);
