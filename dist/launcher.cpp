@@ -27,9 +27,10 @@ void leave_default_binding() {
   const std::string_view ranks = environment_variable("OMPI_COMM_WORLD_SIZE");
   const bool on_one_core = (ranks == "1" || ranks == "2") && usable_cores() <= 2;  // it may have two threads
   constexpr std::array wishes{"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list",
-                              "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_orte_rankfile",
-                              "OMPI_MCA_rmaps_base_mapping_policy"};
-  if (!on_one_core || std::ranges::any_of(wishes, is_set)) return;
+                              "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_orte_rankfile"};
+  const std::string_view mapping = environment_variable("OMPI_MCA_rmaps_base_mapping_policy");
+  const bool maps_to_cores = !mapping.empty() && mapping != "node" && mapping != "slot";
+  if (!on_one_core || maps_to_cores || std::ranges::any_of(wishes, is_set)) return;
   cpu_set_t launchers{};
   if (sched_getaffinity(getppid(), sizeof launchers, &launchers) == 0)
     sched_setaffinity(0, sizeof launchers, &launchers);
