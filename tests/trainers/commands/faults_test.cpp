@@ -103,7 +103,9 @@ TEST_F(Faults, TheTimeLimitOfOneRankSavesAndStopsAll) {
 }
 
 TEST_F(Faults, TheOneRankThatLacksItsDataIsNamed) {
-  EXPECT_TRUE(says_once(shell(job_of(3, "", only_for(2, "data.train=absent.txt"))), 2, "on rank 2: "));
+  const Finished run = shell(job_of(3, "", only_for(2, "data.train=absent.txt")));
+  EXPECT_TRUE(says_once(run, 2, "on rank 2: "));
+  EXPECT_THAT(run.output, ContainsRegex("on rank 2: [^\n]*absent.txt does not exist"));
 }
 
 TEST_F(Faults, RanksSaveTogetherByTheClock) {
@@ -161,12 +163,13 @@ class LostRank : public Faults, public ::testing::WithParamInterface<std::tuple<
 
 TEST_P(LostRank, EndsTheJobAndTheOthersSayWhereTheyWere) {
   const auto [signal, lost, graph] = GetParam();
-  const char* timeout = default_device() == Device::cpu ? "5s" : "30s";
-  Running job(folder, job_of(3, fmt::format("{} debug.timeout={} training.cuda_graph={}", endless, timeout, graph)));
+  const int timeout = default_device() == Device::cpu ? 5 : 30;
+  Running job(folder, job_of(3, fmt::format("{} debug.timeout={}s training.cuda_graph={}", endless, timeout, graph)));
   ASSERT_TRUE(job.prints("step 5/")) << job.output();
   signal_rank(job, lost, signal);
   const auto [status, output] = job.finish();
   EXPECT_NE(status, 0);
+  EXPECT_LE(number_after("has waited", output), timeout);
   for (const int rank : {(lost + 1) % 3, (lost + 2) % 3}) {
     EXPECT_THAT(output,
                 ContainsRegex(fmt::format("rank {} has waited [^\n]*(all_gather|reduce_scatter|all_reduce) among 3 "
