@@ -24,7 +24,8 @@ size_t bytes_up_to(const std::filesystem::path& path, int64_t kept) {
   std::ifstream in(path);
   size_t read = 0;
   size_t end = 0;
-  for (std::string line; kept > 0 && std::getline(in, line) && !(in.peek() == EOF && is_half_written(line));) {
+  for (std::string line; kept > 0 && std::getline(in, line);) {
+    if (in.peek() == EOF && is_half_written(line)) break;
     const auto record = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (record.contains("step") && record["step"].is_number() && record["step"] > kept) break;
     end = read + line.size();
