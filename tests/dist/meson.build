@@ -29,6 +29,7 @@ foreach ranks, filter : {'2': '-Layouts.*', '3': '-Layouts.*', '4': '-Layouts.*'
     f'@ranks@ ranks',
     mpirun,
     args: ['--oversubscribe', '--allow-run-as-root', '-np', ranks, dist_tests, '--gtest_filter=' + filter],
+    env: {'GTEST_COLOR': 'no'},  # mpirun gives each rank a terminal
     suite: 'dist',
     is_parallel: false,
     timeout: 600,
