@@ -2,9 +2,9 @@ project(
   'quern',
   'cpp',
   version: '0.1.0',
-  meson_version: '>=1.7',
+  meson_version: '>=1.13',
   default_options: [
-    'cpp_std=c++20',
+    'cpp_std=c++23',
     'debug=false', # not buildtype, which in a subproject would override the next
     'optimization=2',
     'b_ndebug=true',
@@ -15,10 +15,13 @@ project(
 )
 
 cpp = meson.get_compiler('cpp')
+if cpp.get_id() != 'gcc' or cpp.version().version_compare('<16')
+  error('Quern needs GCC 16 or newer, and this build folder has @0@ @1@.'.format(cpp.get_id(), cpp.version()))
+endif
 # Designated initializers that leave members at their defaults are the house style for options.
 add_project_arguments('-Wshadow', '-Wno-missing-field-initializers', language: 'cpp')
-# From version 13, GCC takes any reference that is reached through a temporary handle for a dangling one.
-add_project_arguments(cpp.get_supported_arguments('-Wno-dangling-reference'), language: 'cpp')
+# GCC takes any reference that is reached through a temporary handle for a dangling one.
+add_project_arguments('-Wno-dangling-reference', language: 'cpp')
 
 with_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
 

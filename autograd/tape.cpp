@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <ranges>
 
 #include <quern/autograd/blame.h>
 #include <quern/autograd/ops.h>
@@ -29,7 +30,7 @@ Tape::~Tape() {
   while (!dependencies_.empty()) {
     const auto last = std::move(dependencies_.back());
     dependencies_.pop_back();
-    if (last.use_count() == 1) std::ranges::move(last->take_dependencies(), std::back_inserter(dependencies_));
+    if (last.use_count() == 1) dependencies_.append_range(last->take_dependencies() | std::views::as_rvalue);
   }
 }
 

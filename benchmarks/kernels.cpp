@@ -64,8 +64,7 @@ Rates measure_rates() {
 void run(std::span<const std::string> words) {
   std::vector<Case> cases = all_cases();
   std::erase_if(cases, [&](const Case& each) {
-    return std::ranges::any_of(words,
-                               [&](const std::string& word) { return each.name.find(word) == std::string::npos; });
+    return std::ranges::any_of(words, [&](const std::string& word) { return !each.name.contains(word); });
   });
   if (cases.empty()) reject("no case has all of these words in its name: {}", fmt::join(words, " "));
 
@@ -88,7 +87,7 @@ void run(std::span<const std::string> words) {
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   try {
-    if (std::ranges::count(words, "--help") > 0) {
+    if (std::ranges::contains(words, "--help")) {
       fmt::print("usage: kernels [WORD...]\nTimes the cases whose names hold every word, such as: llama e4m3\n");
     } else {
       quern::benchmarks::run(words);

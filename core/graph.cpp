@@ -21,7 +21,13 @@ std::atomic<int64_t> current_epoch = 0;
 struct Graph::State {
   static inline State* being_captured = nullptr;
 
+  static State& of_capture(const char* asker) {
+    require(being_captured != nullptr, "Graph::{}: nothing is being captured", asker);
+    return *being_captured;
+  }
+
   Device device;
+  std::function<void()> first_on_host;  ///< it outlives the pieces, so it can own what they use
   std::vector<Piece> pieces;
   std::shared_ptr<void> memory;
 };
@@ -45,6 +51,7 @@ Graph& Graph::operator=(Graph&&) noexcept = default;
 Graph::~Graph() = default;
 
 void Graph::replay() const {
+  if (state_->first_on_host) state_->first_on_host();
   Runtime& runtime = Runtime::of(state_->device);
   for (const Piece& piece : state_->pieces) {
     runtime.replay(piece.recording, Stream::current(state_->device).index());
@@ -58,9 +65,15 @@ int64_t Graph::pieces() const { return std::ssize(state_->pieces); }
 bool Graph::capturing() { return State::being_captured != nullptr; }
 
 void Graph::cut(std::function<void()> on_host) {
-  require(capturing(), "Graph::cut: nothing is being captured");
-  State& state = *State::being_captured;
+  State& state = State::of_capture("cut");
   state.pieces.push_back({Runtime::of(state.device).cut_capture(), std::move(on_host)});
+}
+
+int64_t Graph::cuts() { return std::ssize(State::of_capture("cuts").pieces); }
+
+void Graph::before_replay(std::function<void()> on_host) {
+  State& state = State::of_capture("before_replay");
+  if (!state.first_on_host) state.first_on_host = std::move(on_host);
 }
 
 Tensor Graph::peek(const Tensor& x) {

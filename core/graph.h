@@ -23,6 +23,10 @@ class Graph {
   static bool capturing();
   /// Splits the capture here, joining all streams. On every replay, `on_host` runs between the two pieces.
   static void cut(std::function<void()> on_host);
+  /// How many the capture has had so far.
+  static int64_t cuts();
+  /// Has every replay run `on_host` first, unless the capture was given such a function before.
+  static void before_replay(std::function<void()> on_host);
   /// A view of `x` for a cut's host code. It is valid at this point of a replay, but does not keep `x` alive.
   static Tensor peek(const Tensor& x);
 

@@ -15,10 +15,15 @@ inline std::string_view environment_variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
-/// How many cores the calling thread may run on.
-inline int usable_cores() {
+/// The cores that a process may run on; by default, the calling thread.
+inline cpu_set_t allowed_cores(pid_t process = 0) {
   cpu_set_t allowed{};
-  sched_getaffinity(0, sizeof allowed, &allowed);
+  sched_getaffinity(process, sizeof allowed, &allowed);
+  return allowed;
+}
+
+inline int usable_cores() {
+  const cpu_set_t allowed = allowed_cores();
   return std::max(CPU_COUNT(&allowed), 1);
 }
 

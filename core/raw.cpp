@@ -196,4 +196,9 @@ Tensor move_to(const Tensor& x, Device device) {
   return x.device() == device ? x.with_origin({}) : Tensor::from_bytes(x.bytes(), x.shape(), x.dtype(), device);
 }
 
+size_t hash(const Tensor& x) {
+  const std::vector<std::byte> bytes = x.bytes();
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
+
 }  // namespace quern::raw

@@ -32,4 +32,7 @@ Tensor contiguous(const Tensor& x);
 Tensor cast(const Tensor& x, DType dtype);
 Tensor move_to(const Tensor& x, Device device);
 
+/// Of the elements' bits, for comparing between the processes of one job. It waits for the device.
+size_t hash(const Tensor& x);
+
 }  // namespace quern::raw

@@ -1,5 +1,6 @@
 #include <array>
 #include <optional>
+#include <utility>
 
 #include <quern/core/runtime/runtime.h>
 #include <quern/core/stream.h>
@@ -9,7 +10,7 @@ namespace {
 
 std::optional<Stream>& scoped(Device device) {
   thread_local std::array<std::optional<Stream>, 2> streams;
-  return streams[static_cast<size_t>(device)];
+  return streams[std::to_underlying(device)];
 }
 
 }  // namespace

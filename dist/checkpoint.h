@@ -18,6 +18,8 @@
 
 namespace quern::dist {
 
+class Channel;
+
 namespace checkpoint {
 struct Index;
 class Snapshot;

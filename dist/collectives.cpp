@@ -1,21 +1,17 @@
 #include <quern/autograd/function.h>
 #include <quern/autograd/ops/checks.h>
-#include <quern/autograd/pass.h>
 #include <quern/core/raw.h>
 #include <quern/dist/collectives.h>
+#include <quern/dist/comm/transport.h>
 
 namespace quern::dist {
 namespace {
 
-/// Such as "all_reduce of f32[3] in layers.0".
-std::string describe(const char* op, const Tensor& x) {
-  const std::string_view module = current_pass().frames.back().path;
-  return fmt::format("{} of {}{}{}", op, x, module.empty() ? "" : " in ", module);
-}
+std::string describe(const char* op, const Tensor& x) { return fmt::format("{} of {} {}", op, x, current_place()); }
 
 Communicator& agreed_on(const World& world, const std::string& call) {
   world.agree({call});
-  return world.everyone();
+  return world.transport().everyone();
 }
 
 /// A contiguous copy that a communicator can sum.

@@ -2,6 +2,7 @@
 // the sum of the ranks' losses. The hosts first check that all make the same call, from the same module.
 #pragma once
 
+#include <quern/core/tensor.h>
 #include <quern/dist/world.h>
 
 namespace quern::dist {

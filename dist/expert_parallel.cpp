@@ -4,6 +4,7 @@
 #include <quern/autograd/experts.h>
 #include <quern/core/portable.h>
 #include <quern/core/raw.h>
+#include <quern/dist/comm/transport.h>
 #include <quern/dist/expert_parallel.h>
 #include <quern/dist/interleave.h>
 
@@ -58,7 +59,7 @@ double chance_of_visit(int64_t experts, int64_t on_rank, int64_t k) {
 }  // namespace
 
 ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
-    : group_(mesh.group({Axis::expert}, "experts")), everyone_(mesh.world().everyone()) {
+    : group_(mesh.group({Axis::expert}, "experts")), everyone_(mesh.world().transport().everyone()) {
   // A backward with no partner hides its tokens' way home under its own weights' gradients.
   const auto postpone = [this](nn::Call& /*call*/) {
     if (excess_ && overlap_ && !has_other_pass()) current_pass().postponed.emplace();

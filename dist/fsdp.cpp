@@ -1,5 +1,7 @@
 #include <map>
+#include <utility>
 
+#include <quern/dist/comm/transport.h>
 #include <quern/dist/expert_parallel.h>
 #include <quern/dist/fsdp.h>
 #include <quern/dist/fsdp/call_order.h>
@@ -23,7 +25,7 @@ Communicator& across_stages(const Mesh& mesh, const std::set<int>& stages) {
   std::vector<int> members;
   members.reserve(stages.size());
   for (const int stage : stages) members.push_back(pipeline[stage]);
-  return mesh.world().group(members, "reduce");
+  return mesh.world().transport().group(members, "reduce");
 }
 
 Bucket make_bucket(const std::vector<const ParameterPlan*>& entries, const Mesh& mesh, Strategy strategy,
@@ -87,7 +89,7 @@ Statement describe(nn::ModuleBase& model, const ShardOptions& options) {
     statement.details.push_back(fmt::format("has {} {}", name, value));
   };
   note("units", '"' + units + '"');
-  note("strategy", static_cast<int>(strategy));
+  note("strategy", std::to_underlying(strategy));
   note("dp_replicate", dp_replicate);
   note("pp", pp);
   note("virtual_stages", virtual_stages);
@@ -118,7 +120,7 @@ void place_passes_among_ranks(nn::ModuleBase& model, const Mesh& mesh, const Cal
 
 ShardedModel::ShardedModel(const World& world, const ShardOptions& options)
     : mesh_(world, {options.pp, options.dp_replicate, options.ep}),
-      everyone_(world.everyone()),
+      everyone_(world.transport().everyone()),
       dtype_(options.dtype),
       units_(std::make_unique<Units>()),
       call_order_(std::make_unique<CallOrder>(mesh_)) {}
@@ -129,7 +131,14 @@ void ShardedModel::announce(const std::string& call, const std::vector<std::stri
   call_order_->agree({call, details});
 }
 
-void ShardedModel::finish_gradients() { units_->finish_gradients(); }
+void ShardedModel::finish_gradients() {
+  call_order_->agree({"finishes its gradients"});
+  call_order_->run([&] { units_->finish_gradients(); });
+}
+
+void ShardedModel::sum_over_processes(const Tensor& x) { everyone_.all_reduce(x); }
+
+void ShardedModel::max_over_processes(const Tensor& x) { everyone_.all_reduce(x, Reduction::max); }
 
 int64_t ShardedModel::gathered_units() const { return units_->gathered(); }
 

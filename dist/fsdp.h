@@ -34,11 +34,11 @@ class ShardedModel final : public nn::Store {
   ShardedModel(const World& world, const ShardOptions& options);
   ~ShardedModel() override;
 
-  bool is_whole() const override { return everyone_.size() == 1; }
+  bool is_whole() const override { return mesh_.world().size() == 1; }
   void announce(const std::string& call, const std::vector<std::string>& details) override;
   void finish_gradients() override;
-  void sum_over_processes(const Tensor& x) override { everyone_.all_reduce(x); }
-  void max_over_processes(const Tensor& x) override { everyone_.all_reduce(x, Reduction::max); }
+  void sum_over_processes(const Tensor& x) override;
+  void max_over_processes(const Tensor& x) override;
 
   const Mesh& mesh() const { return mesh_; }
   DType dtype() const { return dtype_; }

@@ -31,15 +31,8 @@ void leave_default_binding() {
   const std::string_view mapping = environment_variable("OMPI_MCA_rmaps_base_mapping_policy");
   const bool maps_to_cores = !mapping.empty() && mapping != "node" && mapping != "slot";
   if (!on_one_core || maps_to_cores || std::ranges::any_of(wishes, is_set)) return;
-  cpu_set_t launchers{};
-  if (sched_getaffinity(getppid(), sizeof launchers, &launchers) == 0)
-    sched_setaffinity(0, sizeof launchers, &launchers);
-}
-
-std::string core_mask() {
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof cores, &cores);
-  return {reinterpret_cast<const char*>(&cores), sizeof cores};
+  const cpu_set_t launchers = allowed_cores(getppid());
+  sched_setaffinity(0, sizeof launchers, &launchers);
 }
 
 }  // namespace quern::dist

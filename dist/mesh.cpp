@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <utility>
 
+#include <quern/dist/comm/transport.h>
 #include <quern/dist/mesh.h>
 
 namespace quern::dist {
@@ -14,14 +16,14 @@ Mesh::Mesh(World world, const MeshShape& shape) : world_(std::move(world)) {
 }
 
 int Mesh::coordinate(int rank, Axis axis) const {
-  const auto position = static_cast<size_t>(axis);
+  const auto position = std::to_underlying(axis);
   for (size_t inner = position + 1; inner < sizes_.size(); ++inner) rank /= sizes_[inner];
   return rank % sizes_[position];
 }
 
 int Mesh::size(const Axes& axes) const {
   int count = 1;
-  for (const Axis axis : axes) count *= sizes_[static_cast<size_t>(axis)];
+  for (const Axis axis : axes) count *= sizes_[std::to_underlying(axis)];
   return count;
 }
 
@@ -35,11 +37,15 @@ std::vector<int> Mesh::members(const Axes& axes) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < world_.size(); ++rank) {
     const auto agrees = [&](Axis axis) {
-      return std::ranges::count(axes, axis) > 0 || coordinate(rank, axis) == coordinate(world_.rank(), axis);
+      return std::ranges::contains(axes, axis) || coordinate(rank, axis) == coordinate(world_.rank(), axis);
     };
     if (std::ranges::all_of(all, agrees)) ranks.push_back(rank);
   }
   return ranks;
+}
+
+Communicator& Mesh::group(const Axes& axes, std::string_view stream) const {
+  return world_.transport().group(members(axes), stream);
 }
 
 }  // namespace quern::dist

@@ -8,6 +8,8 @@
 
 namespace quern::dist {
 
+class Communicator;
+
 /// From the outermost to the innermost, so that the heaviest traffic stays between neighbouring ranks.
 /// A shard group spans the last two: `expert` tells which experts a rank has, and `expert_shard` which part of them.
 enum class Axis : uint8_t { stage, replica, expert_shard, expert };
@@ -30,7 +32,7 @@ class Mesh {
   int index(const Axes& axes) const;
   /// The ranks that differ from this one only along these axes.
   std::vector<int> members(const Axes& axes) const;
-  Communicator& group(const Axes& axes, std::string_view stream) const { return world_.group(members(axes), stream); }
+  Communicator& group(const Axes& axes, std::string_view stream) const;
 
   /// Ranks along these axes get different samples.
   static Axes data_axes() { return {Axis::replica, Axis::expert_shard, Axis::expert}; }

@@ -1,5 +1,4 @@
 dist_sources = files(
-  'channel.cpp',
   'checkpoint/folder.cpp',
   'checkpoint/index.cpp',
   'checkpoint/load.cpp',
@@ -7,6 +6,8 @@ dist_sources = files(
   'checkpoint/snapshot.cpp',
   'collectives.cpp',
   'comm/agreement.cpp',
+  'comm/channel.cpp',
+  'comm/communicator.cpp',
   'comm/library_communicator.cpp',
   'comm/modelled_communicator.cpp',
   'comm/modelled_transport.cpp',
@@ -16,7 +17,6 @@ dist_sources = files(
   'comm/mpi_waits.cpp',
   'comm/trail.cpp',
   'comm/transport.cpp',
-  'communicator.cpp',
   'expert_parallel.cpp',
   'fsdp.cpp',
   'fsdp/bucket.cpp',

@@ -46,7 +46,6 @@ StepResult Step::operator()(const nn::Batch& batch) {
   if (!previous_ && !layout_->chunk_bounds().empty()) require_same_samples(batch);
   const bool calibrating = fp8_ != nullptr && fp8_->is_calibrating();
   Outputs outputs = attempt(local);
-  layout_->call_order().check(outputs.calls);
   // Only with spread experts must the host see a step end before it queues the next.
   while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) {
     if (calibrating) fp8_->set_calibrating(true);
@@ -70,9 +69,7 @@ Score Step::evaluate(const nn::Batch& batch) {
                           .microbatches = std::min(options_.microbatches, local.inputs.size(0)),
                           .pass = {.training = false, .records = false, .frames = {{.key = options_.seed}}}};
   const Tensor targets = count_targets(local);
-  const Executor::Result result = Executor::run(model_, *layout_, job);
-  layout_->call_order().check(result.calls);
-  const Tensor loss = raw::clone(result.loss);
+  const Tensor loss = raw::clone(Executor::run(model_, *layout_, job).loss);
   layout_->sum_over_processes(loss);
   return {loss.item(), targets.item()};
 }
@@ -93,11 +90,10 @@ nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
 /// The last stage would score the first one's inputs against other targets. This reads values, so it is done once.
 void Step::require_same_samples(const nn::Batch& batch) const {
   const Mesh& mesh = layout_->mesh();
-  const std::vector<std::byte> bytes = batch.targets.bytes();
-  const size_t hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
-  mesh.world().agree({"compares samples",
-                      {fmt::format("gives its stage of the pipeline the targets with hash {:x}", hash)},
-                      mesh.index(Mesh::data_axes())});
+  mesh.world().agree(
+      {"compares samples",
+       {fmt::format("gives its stage of the pipeline the targets with hash {:x}", raw::hash(batch.targets))},
+       mesh.index(Mesh::data_axes())});
 }
 
 // Eager, or by graph
@@ -111,7 +107,7 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
     if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
   }
   for (const nn::ModuleBase* module : model_.modules()) {
-    std::ranges::copy(module->hooks(), std::back_inserter(signature.hooks));
+    signature.hooks.append_range(module->hooks());
     signature.recomputed.push_back(module->recomputes());
   }
   return signature;
@@ -133,7 +129,7 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   raw::copy(batch.inputs, graph_inputs_.inputs);
   raw::copy(batch.targets, graph_inputs_.targets);
   if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
-  graph_.value().replay();
+  layout_->call_order().run([&] { graph_.value().replay(); });
   return graph_outputs_;
 }
 
@@ -192,10 +188,10 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
                           .paired = options_.overlap && experts != nullptr,
                           .pass = {.step = optimizer_.steps(), .frames = {{.key = options_.seed}}},
                           .scale = scale};
-  auto [loss, auxiliary, calls] = Executor::run(model_, *layout_, job);
+  const auto [loss, auxiliary] = Executor::run(model_, *layout_, job);
 
   layout_->finish_gradients();
-  Outputs outputs{.sums = stack({loss * scale, auxiliary}), .calls = std::move(calls)};
+  Outputs outputs{.sums = stack({loss * scale, auxiliary})};
   layout_->sum_over_processes(outputs.sums);
   Tensor overflowed;
   if (experts != nullptr) {

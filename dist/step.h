@@ -81,7 +81,6 @@ class Step {
     Tensor sums;
     Tensor max_load;
     Tensor excess;
-    std::vector<std::string> calls;  ///< see CallOrder
   };
 
   nn::Batch checked(const char* action, const nn::Batch& batch) const;

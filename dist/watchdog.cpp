@@ -8,6 +8,7 @@
 
 #include <quern/core/graph.h>
 #include <quern/dist/comm/trail.h>
+#include <quern/dist/comm/transport.h>
 #include <quern/dist/watchdog.h>
 
 namespace quern::dist {
@@ -120,7 +121,7 @@ Watchdog::Watchdog(const World& world, const WatchdogOptions& options) : world_(
   require(options.timeout > Seconds(), "Watchdog: the timeout cannot be {} s", options.timeout.count());
   if (world.size() == 1) return;
   watching_ = Trail::watch();
-  thread_ = std::jthread(watch, std::cref(world_), std::ref(world.channel("watchdog")), options);
+  thread_ = std::jthread(watch, std::cref(world_), std::ref(world.transport().channel("watchdog")), options);
 }
 
 }  // namespace quern::dist

@@ -1,7 +1,5 @@
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <numeric>
 
 #include <quern/dist/comm/transport.h>
 #include <quern/dist/launcher.h>
@@ -15,32 +13,12 @@ int World::size() const { return transport_->size; }
 
 Device World::device() const { return transport_->device; }
 
-Communicator& World::group(const std::vector<int>& members, std::string_view stream) const {
-  return transport_->group(members, stream);
-}
-
-Communicator& World::everyone() const {
-  std::vector<int> members(size());
-  std::iota(members.begin(), members.end(), 0);
-  return group(members, "world");
-}
-
-Channel& World::channel(std::string_view name) const { return transport_->channel(name); }
-
 std::vector<std::string> World::share(const std::string& text) const {
   agree({"shares a text"});
-  return channel().share(text);
+  return transport_->channel("main").share(text);
 }
 
-bool World::agree(const Statement& statement) const {
-  require(!transport_->apart, "rank {} {} inside a pipeline, whose other stages are elsewhere; do that between steps",
-          rank(), statement.call);
-  return transport_->agree(statement);
-}
-
-Override<bool> World::set_apart(bool apart) const { return {transport_->apart, apart}; }
-
-int64_t World::next_number() const { return ++transport_->numbers_given; }
+bool World::agree(const Statement& statement) const { return transport_->agree(statement); }
 
 void World::abort(int status) const {
   std::fflush(nullptr);
@@ -50,7 +28,7 @@ void World::abort(int status) const {
 
 void together(const World& world, const std::function<void()>& work) {
   world.agree({"calls together"});
-  together(world.channel(), work);
+  together(world.transport().channel("main"), work);
 }
 
 World init(Device device) {

@@ -4,7 +4,7 @@ foreach name, layer : {'tensors': dist_dep, 'regression': dist_dep, 'mixture': d
 endforeach
 
 if with_cuda
-  own_kernel = {'sources': 'own_kernel.cu', 'cuda_args': nvcc_args, 'override_options': ['cuda_std=c++20']}
+  own_kernel = {'sources': 'own_kernel.cu', 'cuda_args': nvcc_args, 'override_options': cuda_std}
 else
   own_kernel = {'sources': import('fs').copyfile('own_kernel.cu', 'own_kernel.cpp')}
 endif

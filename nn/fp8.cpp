@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include <quern/core/raw.h>
@@ -55,11 +56,10 @@ void Fp8::find_storages() {
   require(all.device() == Device::cpu || weights_.front().value().dtype() == DType::bf16,
           "FP8 on a GPU needs a model in bf16");
   require(has_fp8(all.device()), "FP8 needs compute capability 8.9, which {} lacks", device_name(all.device()));
-  for (int64_t i = 0; const Parameter& weight : weights_) {
+  for (const auto& [i, weight] : std::views::enumerate(weights_)) {
     const Tensor value = weight;
     const Fp8Weight entry{weight.shape(), raw::as_rows(raw::slice(all, 0, i, i + 1)), scales_.store().is_whole()};
     state_.by_storage[value.storage().get()] = std::make_shared<Fp8Weight>(entry);
-    ++i;
   }
 }
 

@@ -47,7 +47,7 @@ std::vector<int32_t> generate(Decoder& model, std::span<const int32_t> prompt, c
     const Tensor ids = Tensor::from_ints({text.end() - unseen, text.end()}, {1, unseen}, device);
     const Tensor logits = model({.inputs = ids, .cache = &cache});
     const int32_t token = choose(slice(logits, 2, 0, choices).values(), options, index);
-    if (std::ranges::count(options.stop_tokens, token) > 0) break;
+    if (std::ranges::contains(options.stop_tokens, token)) break;
     text.push_back(token);
     if (options.on_token && !options.on_token(token)) break;
   }

@@ -1,5 +1,6 @@
+#include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <ranges>
 
 #include <quern/nn/layers.h>
 
@@ -29,8 +30,7 @@ Tensor JointLinear::operator()(const Tensor& x, const Tensor& residual) const {
   const bool adapted = !adapters_.parts.empty();
   if (adapted && residual) {
     // The adapters add to the result in place, so the residual must not widen it.
-    const int64_t width = std::accumulate(parts_.begin(), parts_.end(), int64_t{0},
-                                          [](int64_t sum, const Part& part) { return sum + part.out; });
+    const int64_t width = std::ranges::fold_left(parts_ | std::views::transform(&Part::out), 0L, std::plus());
     if (residual.shape() != x.shape().with(-1, width) || residual.dtype() != weights_.front().value().dtype())
       return (*this)(x) + residual;
   }

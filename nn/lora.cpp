@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <set>
 
 #include <fmt/format.h>
@@ -105,8 +106,8 @@ void adapt(JointLinear& product, const Paths& chosen, const LoraOptions& options
   Adapters adapters{.alpha = options.alpha.value_or(static_cast<double>(options.r)), .dropout = options.dropout};
   std::vector<JointLinear::Part> adapted;
   int64_t column = 0;
-  for (size_t i = 0; const JointLinear::Part& part : product.parts()) {
-    if (chosen.contains(path_of(product.weights()[i++].name()))) {
+  for (const auto& [part, weight] : std::views::zip(product.parts(), product.weights())) {
+    if (chosen.contains(path_of(weight.name()))) {
       const Parameter a = product.owner().add_parameter(part.prefix + "lora_A.weight", {options.r, product.in()}, init);
       adapters.parts.push_back({.a = a, .first_column = column});
       adapted.push_back(part);

@@ -56,7 +56,7 @@ Parameter ModuleBase::tie(const std::string& name, const Parameter& parameter) {
 
 std::vector<ModuleBase*> ModuleBase::modules() {
   std::vector<ModuleBase*> all{this};
-  for (const auto& child : children_) std::ranges::copy(child->modules(), std::back_inserter(all));
+  for (const auto& child : children_) all.append_range(child->modules());
   return all;
 }
 

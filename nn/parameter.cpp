@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <quern/core/graph.h>
 #include <quern/core/raw.h>
 #include <quern/core/storage.h>
 #include <quern/nn/parameter.h>
@@ -61,7 +62,11 @@ Tensor Parameter::full_gradient() const {
 }
 
 void Parameter::assign(const Tensor& whole) const {
-  store().announce(fmt::format("assigns {} to {}", whole, name()), {});
+  std::vector<std::string> values;
+  // A capture has no values to compare, and repeats what an eager run has done.
+  if (whole && !store().is_whole() && !Graph::capturing())
+    values.push_back(fmt::format("assigns {} the values with hash {:x}", name(), raw::hash(whole)));
+  store().announce(fmt::format("assigns {} to {}", whole, name()), values);
   require(whole.shape() == shape(), "parameter {} has shape {}, and cannot take {}", name(), shape(), whole);
   assign_shard(raw::slice(raw::reshape(whole, {-1}), 0, shard().begin, shard().begin + shard().master.numel()));
 }

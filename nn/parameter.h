@@ -74,13 +74,14 @@ class Parameter {
   /// Copies of the whole f32 master and gradient. On a sharded model, all processes must call these together.
   Tensor full() const;
   Tensor full_gradient() const;
-  /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values.
+  /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values,
+  /// and are compared.
   void assign(const Tensor& whole) const;
-  /// The same from this process's own elements, even if it has none.
+
+  // For optimizers and loaders, which keep the processes in step themselves.
+
+  /// Like `assign`, from this process's own elements, even if it has none.
   void assign_shard(const Tensor& part) const;
-
-  // For optimizers.
-
   const Shard& shard() const;
   Store& store() const;
   /// Zeroes the shard's gradient if backward never reached it. Call it after `Store::finish_gradients`.

@@ -25,7 +25,7 @@ endif
 import('pkgconfig').generate(
   name: 'Quern',
   filebase: 'quern',
-  description: 'A C++20 training framework with its own autograd',
+  description: 'A C++ training framework with its own autograd',
   extra_cflags: users_args,
   libraries: libraries + ['-fopenmp', '-pthread'],
   requires: ['fmt', 'ompi-c', 'yaml-cpp', 'libxxhash', 'libpcre2-8', 'libutf8proc', 'libisal'],

@@ -1,5 +1,6 @@
 """Runs clang-tidy on the given files, on every core, and prints each finding once. Run from the project's root.
 
+Arguments: the folder of the GCC whose standard library to use, and the files.
 clang cannot read nvcc's command lines, so only the include paths and macros are taken from build/.
 """
 
@@ -11,7 +12,6 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -39,28 +39,23 @@ def read_units() -> dict[Path, list[str]]:
     return {(BUILD / entry["file"]).resolve(): preprocessor_flags(entry["command"]) for entry in entries}
 
 
-def flags_for(path: Path, units: dict[Path, list[str]]) -> list[str]:
+def flags_for(path: Path, units: dict[Path, list[str]], gcc: Path) -> list[str]:
     """A file that the build does not compile, such as a header, borrows from the nearest one that it does."""
     own = path.resolve()
     nearest = max(units, key=lambda unit: len(os.path.commonpath([unit, own])))
-    language = ["-xc++"]
+    language = ["-xc++", "-std=c++23"]
     if path.suffix in CUDA:
         toolkit = Path(shutil.which("nvcc") or "").resolve().parent.parent
-        language = ["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90", f"--cuda-path={toolkit}"]
+        language = ["-xcuda", "-std=c++20", "--cuda-host-only", "--cuda-gpu-arch=sm_90", f"--cuda-path={toolkit}"]
         language += ["-isystem", str(toolkit / "include" / "cccl"), "-include", str(PRELUDE)]
     # Last come the libraries that only other units use, and GCC's own folder, for omp.h.
     libraries = {folder for flags in units.values() for flag, folder in pairwise(flags) if flag == "-isystem"}
-    last = [f"-idirafter{folder}" for folder in [*sorted(libraries), gcc_headers()]]
-    return [*language, "-std=c++20", "-w", *units[nearest], *last]
+    last = [f"-idirafter{folder}" for folder in [*sorted(libraries), gcc / "include"]]
+    return [*language, f"--gcc-install-dir={gcc}", "-w", *units[nearest], *last]
 
 
-@cache
-def gcc_headers() -> str:
-    return subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
-
-
-def tidy(path: Path, units: dict[Path, list[str]]) -> list[str]:
-    command = ["clang-tidy-22", "--quiet", str(path), "--", *flags_for(path, units)]
+def tidy(path: Path, units: dict[Path, list[str]], gcc: Path) -> list[str]:
+    command = ["clang-tidy-22", "--quiet", str(path), "--", *flags_for(path, units, gcc)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         return []
@@ -73,7 +68,7 @@ def included_names(paths: list[Path]) -> set[str]:
     return {name for path in paths for name in re.findall(r"#include <(?:quern/)?(\S+)>", path.read_text())}
 
 
-def main(paths: list[Path]) -> int:
+def main(gcc: Path, paths: list[Path]) -> int:
     units = read_units()
     PRELUDE.write_text("#pragma clang system_header\n" + INTRINSICS)
     if not any(unit.suffix in CUDA for unit in units):
@@ -85,7 +80,7 @@ def main(paths: list[Path]) -> int:
 
     seen: set[str] = set()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for findings in pool.map(lambda path: tidy(path, units), paths):
+        for findings in pool.map(lambda path: tidy(path, units, gcc), paths):
             for finding in findings:
                 headline = finding.partition("\n")[0]
                 if headline not in seen:
@@ -99,4 +94,4 @@ def needs_cuda(path: Path, units: dict[Path, list[str]]) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(name) for name in sys.argv[1:]]))
+    sys.exit(main(Path(sys.argv[1]), [Path(name) for name in sys.argv[2:]]))

@@ -8,6 +8,7 @@
 
 #include <unistd.h>
 
+#include <quern/dist/comm/channel.h>
 #include <quern/trainers/failure.h>
 
 namespace quern::trainers {

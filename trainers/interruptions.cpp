@@ -2,6 +2,7 @@
 #include <atomic>
 #include <csignal>
 
+#include <quern/dist/comm/transport.h>
 #include <quern/trainers/interruptions.h>
 
 namespace quern::trainers {
@@ -27,7 +28,7 @@ void catch_signal(int signal) {
 bool has_caught(int signal) { return caught.at(signal); }
 
 Interruptions::Interruptions(const Config& config, const dist::World& world, const dist::Checkpointer& checkpointer)
-    : config_(config), channel_(world.channel("interruptions")), checkpointer_(checkpointer) {}
+    : config_(config), channel_(world.transport().channel("interruptions")), checkpointer_(checkpointer) {}
 
 void Interruptions::poll(bool has_trained) {
   const Clock::time_point now = Clock::now();

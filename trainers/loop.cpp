@@ -51,7 +51,7 @@ class Loop {
 
  private:
   bool is_finished() const { return standing_.latest.step >= last_ && !standing_.evaluation_due; }
-  bool is_traced(int64_t step) const { return std::ranges::count(config_.logging.trace_steps, step) > 0; }
+  bool is_traced(int64_t step) const { return std::ranges::contains(config_.logging.trace_steps, step); }
   bool is_evaluated(int64_t step) const {
     return trainer_.dataset().validation && (step % config_.eval.interval == 0 || step == last_);
   }

@@ -58,8 +58,8 @@ Tensor joint_linear(const Tensor& x, const Tensors& weights, const Tensors& bias
   multiply(rows, projection.forward_factor(), raw::as_rows(y),
            residual ? raw::contiguous(raw::as_rows(residual)) : Tensor(), joined_bias(biases, dtype));
 
-  inputs.insert(inputs.end(), weights.begin(), weights.end());
-  inputs.insert(inputs.end(), biases.begin(), biases.end());
+  inputs.append_range(weights);
+  inputs.append_range(biases);
   return record("linear", inputs, y,
                 LinearBackward{projection, trains ? Saved(transposed(rows).rows) : Saved(), rows.scale, widths});
 }

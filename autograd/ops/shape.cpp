@@ -1,4 +1,5 @@
 #include <numeric>
+#include <ranges>
 
 #include <quern/autograd/function.h>
 #include <quern/autograd/ops.h>
@@ -76,8 +77,8 @@ Tensors split(const Tensor& x, int dim, const std::vector<int64_t>& sizes) {
   require(total == x.size(dim), "split: the sizes add up to {}, unlike dimension {} of {}", total, dim, x);
   auto join = [dim, sizes, shape = x.shape(), dtype = x.dtype(), device = x.device()](const Tensors& dy, Slots dx) {
     const Tensor gradient = Tensor::empty(shape, dtype, device);
-    for (size_t i = 0; const Tensor& part : raw_split(gradient, dim, sizes)) {
-      if (const Tensor& given = dy[i++]) {
+    for (const auto& [given, part] : std::views::zip(dy, raw_split(gradient, dim, sizes))) {
+      if (given) {
         raw::copy(given, part);
       } else {
         raw::fill(part, 0);
@@ -102,7 +103,7 @@ Tensor concat(const Tensors& parts, int dim) {
   }
   const Tensor y =
       Tensor::empty(first.shape().with(dim, std::reduce(sizes.begin(), sizes.end())), first.dtype(), first.device());
-  for (size_t i = 0; const Tensor& place : raw_split(y, dim, sizes)) raw::copy(parts[i++], place);
+  for (const auto& [part, place] : std::views::zip(parts, raw_split(y, dim, sizes))) raw::copy(part, place);
   return record("concat", parts, y, [dim, sizes](const Tensor& dy, Slots dx) {
     const Tensors gradients = raw_split(dy, dim, sizes);
     for (size_t i = 0; i < dx.size(); ++i) {

@@ -160,8 +160,8 @@ Tensor FeedForward::record(const char* op) const {
   Products products(*this, aligned && Precision(up.front()) && Precision(down.front()));
   const Tensor y = products.forward(*this);
   Tensors inputs{x, residual, routing_weights, up_bias, down_bias};
-  inputs.insert(inputs.end(), up.begin(), up.end());
-  inputs.insert(inputs.end(), down.begin(), down.end());
+  inputs.append_range(up);
+  inputs.append_range(down);
   return quern::record(op, inputs, y, std::move(products));
 }
 

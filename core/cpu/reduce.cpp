@@ -19,7 +19,7 @@ float long_sum(int64_t count, Term term) {
   parallel_for(count, 1, [&](int64_t begin, int64_t end) {
     partials[begin / chunk_cost] = sum_of(end - begin, [=](int64_t i) { return term(begin + i); });
   });
-  return static_cast<float>(std::accumulate(partials.begin(), partials.end(), 0.0));
+  return static_cast<float>(std::ranges::fold_left(partials, 0.0, std::plus()));
 }
 
 void sum_rows(const float* x, int64_t rows, std::span<float> total) {

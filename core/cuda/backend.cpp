@@ -268,7 +268,7 @@ int multiprocessors_for(double work) {
 
 IndexFault* index_fault(const char* op) {
   auto& ops = context.fault_ops;
-  if (std::ranges::count(ops, op) == 0) ops.emplace_back(op);
+  if (!std::ranges::contains(ops, op)) ops.emplace_back(op);
   return &context.faults->at(std::ranges::find(ops, op) - ops.begin());
 }
 

@@ -21,6 +21,8 @@ foreach name, where : {
   header_folders += {name: folder}
 endforeach
 
+# The newest that nvcc 12.5 to 13.0 have.
+cuda_std = ['cuda_std=c++20']
 # fmt 9 turns constexpr off under nvcc, and then fails to compile as C++20.
 fmt_under_nvcc = '-DFMT_USE_CONSTEXPR=1'
 nvcc_args = ['--expt-relaxed-constexpr', fmt_under_nvcc]
@@ -53,7 +55,7 @@ cuda_cutlass = static_library(
   cuda_args: hopper_args + cutlass_include,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
-  override_options: ['cuda_std=c++20'],
+  override_options: cuda_std,
 )
 
 cuda_ampere = static_library(
@@ -62,7 +64,7 @@ cuda_ampere = static_library(
   cuda_args: nvcc_args + cutlass_include,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
-  override_options: ['cuda_std=c++20'],
+  override_options: cuda_std,
 )
 
 cuda_backend = static_library(
@@ -97,7 +99,7 @@ cuda_backend = static_library(
   cuda_args: nvcc_args,
   dependencies: [base_dep, cuda_dep],
   implicit_include_directories: false,
-  override_options: ['cuda_std=c++20'],
+  override_options: cuda_std,
 )
 cuda_backend_dep = declare_dependency(
   link_whole: [cuda_backend, cuda_attention, cuda_cutlass, cuda_ampere],

@@ -207,7 +207,7 @@ Recording Runtime::end_piece() {
     if (last > 0) recording.streams.push_back(stream);
     wait(capture.origin, {stream, last});
   }
-  capture.touched.insert(capture.touched.end(), recording.accesses.begin(), recording.accesses.end());
+  capture.touched.append_range(recording.accesses);
   recording.replay = backend_->end_capture(*queues_[capture.origin]);
   return recording;
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 
 #include <nlohmann/json.hpp>
 #include <xxhash.h>
@@ -155,7 +156,7 @@ SavedTensors merge(const std::vector<std::string>& encoded) {
   for (const std::string& text : encoded) {
     for (auto& [name, part] : json::parse(text).get<SavedTensors>()) {
       all[name].shape = part.shape;
-      std::ranges::move(part.pieces, std::back_inserter(all[name].pieces));
+      all[name].pieces.append_range(part.pieces | std::views::as_rvalue);
     }
   }
   for (auto& [name, tensor] : all) {

@@ -9,6 +9,7 @@
 #include <quern/dist/checkpoint/folder.h>
 #include <quern/dist/checkpoint/holdings.h>
 #include <quern/dist/checkpoint/index.h>
+#include <quern/dist/comm/channel.h>
 #include <quern/nn/fp8.h>
 
 namespace quern::dist {
@@ -97,7 +98,7 @@ void check_fit(const fs::path& folder, const SavedTensors& saved, const std::vec
     }
   }
   for (const auto& [name, tensor] : saved) {
-    if (name.find(moment_separator) == std::string::npos && !names.contains(name) && name != nn::Fp8::scales_name)
+    if (!name.contains(moment_separator) && !names.contains(name) && name != nn::Fp8::scales_name)
       faults.push_back("the model lacks " + name);
   }
   if (faults.empty()) return;

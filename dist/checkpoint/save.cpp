@@ -1,6 +1,7 @@
 #include <quern/core/io/atomic_file.h>
 #include <quern/dist/checkpoint/folder.h>
 #include <quern/dist/checkpoint/snapshot.h>
+#include <quern/dist/comm/transport.h>
 
 namespace quern::dist {
 namespace {
@@ -66,7 +67,7 @@ struct Save {
 
 Channel& open_channel(const World& world, const fs::path& root) {
   world.agree({"makes a Checkpointer", {"saves to " + root.string()}});
-  return world.channel("for " + root.string());
+  return world.transport().channel("for " + root.string());
 }
 
 }  // namespace

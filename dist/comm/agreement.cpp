@@ -2,10 +2,9 @@
 #include <cstring>
 #include <map>
 #include <optional>
-#include <sstream>
+#include <ranges>
 
-#include <fmt/format.h>
-
+#include <quern/core/error.h>
 #include <quern/dist/comm/agreement.h>
 
 namespace quern::dist {
@@ -38,18 +37,14 @@ std::optional<std::pair<int, int>> find_quarrel(const std::vector<Digest>& diges
   return std::nullopt;
 }
 
-Lines lines_of(const std::string& text) {
-  Lines lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
-}
+Lines lines_of(const std::string& text) { return text | std::views::split('\n') | std::ranges::to<Lines>(); }
 
 }  // namespace
 
-bool agree_over(Channel& channel, const Statement& statement) {
-  const std::string details = fmt::format("{}", fmt::join(statement.details, "\n"));
-  const std::string call = fmt::format("{0}\n{0} {1}", statement.call, statement.subject);
+bool agree_over(Channel& channel, int rank, const Statement& statement) {
+  std::string details;
+  for (const std::string& line : statement.details) details += '\n' + line;
+  const std::string call = fmt::format("{0}\n{0}{1}", statement.call, statement.subject);
   const std::hash<std::string> hash;
   const auto digests = share(channel, {hash(call), hash(details), statement.group, statement.flag ? 1 : 0});
   const auto quarrel = find_quarrel(digests);
@@ -57,12 +52,13 @@ bool agree_over(Channel& channel, const Statement& statement) {
 
   const auto [a, b] = *quarrel;
   const bool speaks = channel.rank() == a || channel.rank() == b;
-  const std::vector<std::string> texts = channel.share(speaks ? call + "\n" + details : "");
+  const int first = rank - channel.rank();
+  const std::vector<std::string> texts = channel.share(speaks ? call + details : "");
   const Lines of_a = lines_of(texts[a]);
   const Lines of_b = lines_of(texts[b]);
   const auto [at_a, at_b] = std::ranges::mismatch(of_a, of_b);
-  fail("the ranks disagree: rank {} {}, where rank {} {}", a, at_a != of_a.end() ? *at_a : "has no more", b,
-       at_b != of_b.end() ? *at_b : "has no more");
+  fail("the ranks disagree: rank {} {}, where rank {} {}", first + a, at_a != of_a.end() ? *at_a : "has no more",
+       first + b, at_b != of_b.end() ? *at_b : "has no more");
 }
 
 }  // namespace quern::dist

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <quern/core/view.h>
+#include <quern/dist/comm/communicator.h>
 #include <quern/dist/comm/trail.h>
-#include <quern/dist/communicator.h>
 
 namespace quern::dist {
 

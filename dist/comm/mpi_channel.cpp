@@ -6,12 +6,8 @@ namespace {
 
 class MpiChannel final : public Channel {
  public:
-  MpiChannel(std::string_view name, int rank, int size)
-      : Channel(rank, size), trail_(fmt::format("among the hosts (channel {})", name)) {
-    std::vector<MPI_Request> request(1);
-    MPI_Comm_idup(MPI_COMM_WORLD, &members_, request.data());
-    trail_.follow("connecting", [&] { wait_for(request); });
-  }
+  MpiChannel(std::string_view name, MPI_Comm members, int rank, int size)
+      : Channel(rank, size), members_(members), trail_(fmt::format("among the hosts (channel {})", name)) {}
   ~MpiChannel() override {
     wait_for(vote_);
     MPI_Comm_free(&members_);
@@ -47,7 +43,7 @@ class MpiChannel final : public Channel {
   }
 
  private:
-  MPI_Comm members_ = MPI_COMM_NULL;
+  MPI_Comm members_;
   Trail trail_;
   std::vector<MPI_Request> vote_{MPI_REQUEST_NULL};
   uint32_t flags_ = 0;
@@ -55,8 +51,12 @@ class MpiChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> make_mpi_channel(std::string_view name, int rank, int size) {
-  return std::make_unique<MpiChannel>(name, rank, size);
+std::unique_ptr<Channel> make_mpi_channel(std::string_view name, MPI_Comm members) {
+  int rank = 0;
+  int size = 0;
+  MPI_Comm_rank(members, &rank);
+  MPI_Comm_size(members, &size);
+  return std::make_unique<MpiChannel>(name, members, rank, size);
 }
 
 }  // namespace quern::dist

@@ -31,21 +31,20 @@ class MpiTransport final : public Transport {
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host);
     MPI_Comm_rank(host, &rank_on_host_);
     MPI_Comm_size(host, &ranks_on_host_);
-    const std::vector<std::string> cores = share_among(host, core_mask());
+    const cpu_set_t own = allowed_cores();
+    const std::vector<std::string> cores = share_among(host, {reinterpret_cast<const char*>(&own), sizeof own});
     MPI_Comm_free(&host);
     const auto sharers = static_cast<int>(std::ranges::count(cores, cores[rank_on_host_]));
     if (settings().cpu_threads == 0) settings().cpu_threads = std::max(usable_cores() / sharers, 1);
 
-    agreement_ = make_mpi_channel("agreement", rank, size);
+    agreements_[{}] = open("agreement");
   }
 
   ~MpiTransport() override {
     disconnect();
-    agreement_.reset();
+    agreements_.clear();
     MPI_Finalize();
   }
-
-  bool agree(const Statement& statement) override { return agree_over(*agreement_, statement); }
 
   void end_other_ranks(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
 
@@ -58,31 +57,45 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  std::unique_ptr<Channel> open(std::string_view name) override { return make_mpi_channel(name, rank, size); }
+  bool compare(const Statement& statement, const std::vector<int>& among) override {
+    if (among.size() == 1) return statement.flag;
+    std::unique_ptr<Channel>& channel = agreements_[among];
+    if (!channel) channel = make_mpi_channel("agreement in a stage", join(among));
+    return agree_over(*channel, rank, statement);
+  }
+
+  std::unique_ptr<Channel> open(std::string_view name) override {
+    MPI_Comm all = MPI_COMM_NULL;
+    std::vector<MPI_Request> request(1);
+    MPI_Comm_idup(MPI_COMM_WORLD, &all, request.data());
+    connecting_.follow("connecting", [&] { wait_for(request); });
+    return make_mpi_channel(name, all);
+  }
 
   std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) override {
+    const auto count = static_cast<int>(members.size());
+    MPI_Comm joined = join(members);
     std::unique_ptr<Communicator> made;
-    connecting_.follow("connecting", [&] { made = make_communicator(members, position, stream); });
-    return made;
+#if QUERN_WITH_CUDA
+    if (device == Device::cuda)
+      connecting_.follow("connecting", [&] { made = make_nccl_communicator(joined, position, count, stream); });
+#endif
+    return made ? std::move(made) : make_mpi_communicator(joined, position, count, stream);
   }
 
-  std::unique_ptr<Communicator> make_communicator(const std::vector<int>& members, int position, Stream stream) {
-    const auto count = static_cast<int>(members.size());
+  MPI_Comm join(const std::vector<int>& members) {
     MPI_Group all = MPI_GROUP_NULL;
     MPI_Group some = MPI_GROUP_NULL;
-    MPI_Comm communicator = MPI_COMM_NULL;
+    MPI_Comm joined = MPI_COMM_NULL;
     MPI_Comm_group(MPI_COMM_WORLD, &all);
-    MPI_Group_incl(all, count, members.data(), &some);
-    MPI_Comm_create_group(MPI_COMM_WORLD, some, 0, &communicator);
+    MPI_Group_incl(all, static_cast<int>(members.size()), members.data(), &some);
+    connecting_.follow("connecting", [&] { MPI_Comm_create_group(MPI_COMM_WORLD, some, 0, &joined); });
     MPI_Group_free(&some);
     MPI_Group_free(&all);
-#if QUERN_WITH_CUDA
-    if (device == Device::cuda) return make_nccl_communicator(communicator, position, count, stream);
-#endif
-    return make_mpi_communicator(communicator, position, count, stream);
+    return joined;
   }
 
-  std::unique_ptr<Channel> agreement_;
+  std::map<std::vector<int>, std::unique_ptr<Channel>> agreements_;
   Trail connecting_{"a new group"};
   int rank_on_host_ = 0;
   int ranks_on_host_ = 1;

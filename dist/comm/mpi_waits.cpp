@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
+#include <ranges>
 #include <thread>
 
 #include <quern/dist/comm/connect.h>
@@ -22,20 +24,30 @@ void wait_for(std::vector<MPI_Request>& requests) {
 std::vector<std::string> share_among(MPI_Comm members, const std::string& bytes) {
   int size = 0;
   MPI_Comm_size(members, &size);
-  const auto length = static_cast<int>(bytes.size());
-  std::vector<int> lengths(size);
+  // Short texts travel with their lengths, and need no second round.
+  struct Head {
+    int length;
+    std::array<char, 28> start;
+  };
+  Head own{static_cast<int>(bytes.size())};
+  bytes.copy(own.start.data(), own.start.size());
+  std::vector<Head> heads(size);
   std::vector<MPI_Request> request(1);
-  MPI_Iallgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, members, request.data());
+  MPI_Iallgather(&own, sizeof own, MPI_BYTE, heads.data(), sizeof own, MPI_BYTE, members, request.data());
   wait_for(request);
+  const auto lengths = heads | std::views::transform(&Head::length) | std::ranges::to<std::vector>();
+  std::vector<std::string> parts(size);
+  if (std::ranges::max(lengths) <= std::ssize(own.start)) {
+    for (int i = 0; i < size; ++i) parts[i].assign(heads[i].start.data(), lengths[i]);
+    return parts;
+  }
 
   std::vector<int> starts(size + 1);
   std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
   std::string all(starts.back(), '\0');
-  MPI_Iallgatherv(bytes.data(), length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, members,
+  MPI_Iallgatherv(bytes.data(), own.length, MPI_CHAR, all.data(), lengths.data(), starts.data(), MPI_CHAR, members,
                   request.data());
   wait_for(request);
-
-  std::vector<std::string> parts(size);
   for (int i = 0; i < size; ++i) parts[i] = all.substr(starts[i], lengths[i]);
   return parts;
 }

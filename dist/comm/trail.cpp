@@ -1,8 +1,8 @@
 #include <atomic>
 #include <mutex>
 
-#include <quern/autograd/pass.h>
 #include <quern/core/runtime/runtime.h>
+#include <quern/dist/comm/communicator.h>
 #include <quern/dist/comm/trail.h>
 
 namespace quern::dist {
@@ -52,9 +52,7 @@ int32_t Trail::number_of(const std::string& collective) {
 
 std::function<void()> Trail::marked(const char* collective, std::function<void()> work) {
   if (registry().watchers == 0) return work;
-  const std::string_view path = current_pass().frames.back().path;
-  const std::string module = path.empty() ? "at the root" : fmt::format("in module {}", path);
-  const int32_t number = number_of(fmt::format("{} {}, {}", collective, group_, module));
+  const int32_t number = number_of(fmt::format("{} {}, {}", collective, group_, current_place()));
   runtime::Backend& backend = runtime::Runtime::of(device_).backend();
   return [before = backend.store(number, mark()), work = std::move(work), after = backend.store(-number, mark())] {
     before();

@@ -5,20 +5,35 @@
 #include <string>
 #include <vector>
 
-#include <quern/dist/world.h>
+#include <quern/dist/comm/channel.h>
+#include <quern/dist/comm/communicator.h>
 
 namespace quern::dist {
 
-/// What stands behind a World.
-class Transport {
+/// What stands behind a World. No collective is launched, and no graph that holds one is replayed, before the hosts
+/// have agreed on it. So a rank that strays gets an error, and leaves no device waiting.
+class Transport : public std::enable_shared_from_this<Transport> {
  public:
   virtual ~Transport() = default;
 
+  /// The communicator of these ranks, in this order, on the stream of that name. The first call for it waits for
+  /// all the members. When one rank starts a collective in its group, all others must start the same in theirs.
   Communicator& group(const std::vector<int>& members, std::string_view stream);
+  Communicator& everyone();
   bool has_groups() const { return !groups_.empty(); }
+  /// The first call for a name waits for all the ranks.
   Channel& channel(std::string_view name);
-  /// These two have nobody to reach where one process plays all the ranks.
-  virtual bool agree(const Statement& statement) { return statement.flag; }
+
+  /// See World::agree. It is refused while the ranks are apart.
+  bool agree(const Statement& statement);
+  /// The same, but while the ranks are apart, among those of this stage.
+  bool agree_in_stage(Statement statement);
+  /// Runs `work`, in which each stage of a pipeline goes its own way. `stage` lists the ranks of this one.
+  /// If it throws, so does every later agreement.
+  void run_apart(const std::vector<int>& stage, const std::function<void()>& work);
+  /// Counts from 1, alike on all ranks, for telling things apart in statements.
+  int64_t next_number() { return ++numbers_given_; }
+
   virtual void end_other_ranks(int /*status*/) {}
   /// All ranks call it, before any group is made.
   virtual void use_gpu() {}
@@ -26,8 +41,6 @@ class Transport {
   int rank = 0;
   int size = 1;
   Device device = Device::cpu;
-  bool apart = false;
-  int64_t numbers_given = 0;
 
  protected:
   void disconnect() {
@@ -36,10 +49,18 @@ class Transport {
   }
 
  private:
+  /// `among` is empty for all ranks. There is nobody to reach where one process plays them all.
+  virtual bool compare(const Statement& statement, const std::vector<int>& /*among*/) { return statement.flag; }
   virtual std::unique_ptr<Channel> open(std::string_view name) = 0;
   /// `position` is this rank's among two or more members.
   virtual std::unique_ptr<Communicator> connect(const std::vector<int>& members, int position, Stream stream) = 0;
 
+  void agree_on_replays(const Statement& next);
+
+  std::vector<int> stage_;  ///< empty unless the ranks are apart
+  bool left_pipeline_ = false;
+  std::pair<int64_t, int64_t> checked_cuts_{-1, 0};  ///< a capture's epoch, and its cuts at the latest statement
+  int64_t numbers_given_ = 0;
   /// In the order of making, which is the same on all their members.
   std::vector<std::unique_ptr<Communicator>> communicators_;
   std::map<std::string, std::unique_ptr<Channel>> channels_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <quern/dist/communicator.h>
+#include <quern/dist/comm/communicator.h>
 #include <quern/nn/flat_parameters.h>
 
 namespace quern::dist {

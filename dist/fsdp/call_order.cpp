@@ -1,13 +1,21 @@
+#include <quern/dist/comm/transport.h>
 #include <quern/dist/fsdp/call_order.h>
 
 namespace quern::dist {
 
 CallOrder::CallOrder(Mesh mesh)
-    : mesh_(std::move(mesh)), subject_(fmt::format("in sharded model {}", mesh_.world().next_number())) {}
+    : mesh_(std::move(mesh)),
+      stage_(mesh_.members(Mesh::data_axes())),
+      subject_(fmt::format(" in sharded model {}", mesh_.world().transport().next_number())) {}
 
 bool CallOrder::agree(Statement statement) const {
   statement.subject += subject_;
   return mesh_.world().agree(statement);
+}
+
+void CallOrder::agree_in_stage(Statement statement) const {
+  statement.subject += subject_;
+  mesh_.world().transport().agree_in_stage(std::move(statement));
 }
 
 void CallOrder::watch(nn::ModuleBase& unit) {
@@ -19,26 +27,21 @@ void CallOrder::watch(nn::ModuleBase& unit) {
                   .outermost = true});
 }
 
-CallOrder::Calls CallOrder::collect(const std::function<void()>& passes) {
-  const Override scheduled(in_schedule_, true);
-  const auto apart = mesh_.world().set_apart(has_stages());
-  calls_.clear();
-  passes();
-  return std::move(calls_);
+void CallOrder::run(const std::function<void()>& work) const {
+  has_stages() ? mesh_.world().transport().run_apart(stage_, work) : work();
 }
 
-void CallOrder::check(const Calls& calls) const {
-  agree({"has queued its calls of the model", calls, mesh_.index({Axis::stage})});
+void CallOrder::run_schedule(const std::function<void()>& passes) {
+  const Override scheduled(in_schedule_, true);
+  run(passes);
 }
 
 void CallOrder::enter(nn::Call& call) {
   if (call.phase == Phase::recomputation) return;
   const std::string line = fmt::format("calls {}{}", call.module.label(), call.recorded ? "" : " without gradients");
-  if (has_stages()) {
-    require(in_schedule_, "a model that is cut into stages can be called only by a dist::Step");
-    calls_.push_back(line);
-  } else if (depth_ > 0) {
-    agree({line});
+  require(in_schedule_ || !has_stages(), "a model that is cut into stages can be called only by a dist::Step");
+  if (depth_ > 0 || has_stages()) {
+    agree_in_stage({line});
   } else {
     announce(fmt::format("{} for microbatch {} of {}", line, call.microbatch.index, call.microbatch.count),
              call.inputs);
@@ -48,14 +51,14 @@ void CallOrder::enter(nn::Call& call) {
 }
 
 void CallOrder::leave(const nn::Call& call) {
-  if (call.phase == Phase::recomputation || --depth_ > 0 || has_stages() || call.failed) return;
-  agree({"returns from " + call.module.label()});
+  if (call.phase == Phase::recomputation || --depth_ > 0 || call.failed) return;
+  agree_in_stage({"returns from " + call.module.label()});
 }
 
 /// Only an outermost call has a number.
 void CallOrder::enter_backward(const nn::Call& call) const {
   if (const auto* forward = std::any_cast<int64_t>(&call.state))
-    agree({.call = "runs the backward of " + call.module.label(), .subject = fmt::format("for forward {} ", *forward)});
+    agree({.call = "runs the backward of " + call.module.label(), .subject = fmt::format(" for forward {}", *forward)});
 }
 
 void CallOrder::announce(const std::string& call, const Tensors& inputs) const {

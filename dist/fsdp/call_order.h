@@ -9,13 +9,10 @@
 
 namespace quern::dist {
 
-/// Checks that all ranks of a stage call the same units in the same order. Otherwise they would hang or, if the units
-/// are of one size, each compute with pieces of another's weights. Each call is checked before it gathers, except in
-/// a pipeline, whose ranks reach their calls at different times.
+/// Checks that all ranks of a stage call the same units in the same order. Otherwise, if the units are of one size,
+/// each would compute with pieces of another's weights. Each call is checked before it gathers.
 class CallOrder {
  public:
-  using Calls = std::vector<std::string>;
-
   explicit CallOrder(Mesh mesh);
 
   /// World::agree, about this model.
@@ -24,20 +21,22 @@ class CallOrder {
   void watch(nn::ModuleBase& unit);
   /// All ranks must make the same call, and those that exchange activations must have inputs of the same shapes.
   void announce(const std::string& call, const Tensors& inputs) const;
-  /// Runs a Step's passes, and gives the calls that are still to be checked.
-  Calls collect(const std::function<void()>& passes);
-  void check(const Calls& calls) const;
+  /// Runs `work`, which only the ranks of one stage do alike.
+  void run(const std::function<void()>& work) const;
+  /// The same for a Step's passes.
+  void run_schedule(const std::function<void()>& passes);
   bool in_schedule() const { return in_schedule_; }
 
  private:
   void enter(nn::Call& call);
   void leave(const nn::Call& call);
   void enter_backward(const nn::Call& call) const;
+  void agree_in_stage(Statement statement) const;
   bool has_stages() const { return mesh_.size({Axis::stage}) > 1; }
 
   Mesh mesh_;
+  std::vector<int> stage_;  ///< the ranks of this one
   std::string subject_;
-  Calls calls_;
   int64_t forwards_ = 0;
   int64_t depth_ = 0;
   bool in_schedule_ = false;

@@ -16,8 +16,7 @@ using Stages = std::set<int>;
 std::vector<int64_t> cut_into_chunks(ModuleBase& model, const ShardOptions& options) {
   const auto* chain = dynamic_cast<const nn::Chain*>(&model);
   if (chain == nullptr) reject("pp is {}, but only an nn::Chain can be cut into stages", options.pp);
-  std::vector<double> costs;
-  for (const auto& link : chain->links()) costs.push_back(link.cost);
+  const auto costs = chain->links() | std::views::transform(&nn::Chain::Link::cost) | std::ranges::to<std::vector>();
   const int64_t chunks = int64_t{options.pp} * options.virtual_stages;
   if (options.virtual_stages < 1 || chunks > std::ssize(costs)) {
     reject("pp {} times virtual_stages {} cannot be made of the model's {} links", options.pp, options.virtual_stages,
@@ -49,11 +48,10 @@ std::vector<ModuleBase*> choose_units(ModuleBase& model, const ShardOptions& opt
   std::vector<ModuleBase*> chosen = options.units.empty() ? model.blocks() : model.find(options.units);
   if (options.pp > 1 && options.virtual_stages > 1) {
     // The root is called once for each chunk, and would reduce the embedding or the head every time.
-    for (const auto& link : dynamic_cast<nn::Chain&>(model).links())
-      std::ranges::copy(link.modules, std::back_inserter(chosen));
+    for (const auto& link : dynamic_cast<nn::Chain&>(model).links()) chosen.append_range(link.modules);
   }
   std::vector<ModuleBase*> units = model.modules();
-  std::erase_if(units, [&](ModuleBase* module) { return module != &model && std::ranges::count(chosen, module) == 0; });
+  std::erase_if(units, [&](ModuleBase* module) { return module != &model && !std::ranges::contains(chosen, module); });
   return units;
 }
 

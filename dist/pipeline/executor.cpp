@@ -1,4 +1,8 @@
+#include <ranges>
+
 #include <quern/core/raw.h>
+#include <quern/dist/comm/communicator.h>
+#include <quern/dist/fsdp/call_order.h>
 #include <quern/dist/interleave.h>
 #include <quern/dist/pipeline/executor.h>
 
@@ -14,8 +18,8 @@ Executor::Executor(nn::Model& model, const ShardedModel& layout, const Job& job)
 
 Executor::Result Executor::run(nn::Model& model, const ShardedModel& layout, const Job& job) {
   Executor executor(model, layout, job);
-  CallOrder::Calls calls = layout.call_order().collect([&] { executor.run_schedule(); });
-  return {executor.total(executor.losses_), executor.total(executor.auxiliary_losses_), std::move(calls)};
+  layout.call_order().run_schedule([&] { executor.run_schedule(); });
+  return {executor.total(executor.losses_), executor.total(executor.auxiliary_losses_)};
 }
 
 void Executor::run_schedule() {
@@ -130,8 +134,7 @@ Shape Executor::link_shape(int64_t microbatch) const {
 
 /// In the order of the tasks, which no schedule changes.
 Tensor Executor::total(const std::map<Task, Tensor>& values) const {
-  Tensors list;
-  for (const auto& [task, value] : values) list.push_back(value);
+  const auto list = values | std::views::values | std::ranges::to<Tensors>();
   if (list.empty()) return Tensor::zeros({}, DType::f32, stream_.device());
   return list.size() == 1 ? list.front() : sum(stack(list));
 }

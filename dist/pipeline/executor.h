@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include <quern/core/stream.h>
 #include <quern/dist/fsdp.h>
-#include <quern/dist/fsdp/call_order.h>
 #include <quern/dist/pipeline/schedule.h>
 #include <quern/nn/model.h>
 
@@ -23,7 +23,6 @@ class Executor {
     /// Scalars in f32: this rank's part of the summed loss, and of the auxiliary loss.
     Tensor loss;
     Tensor auxiliary;
-    CallOrder::Calls calls;
   };
 
   static Result run(nn::Model& model, const ShardedModel& layout, const Job& job);

@@ -79,7 +79,7 @@ class Lockstep {
       if (!running.empty()) last_busy = tick;
       require(tick - last_busy < 2, "make_schedule: the stages wait for each other at tick {}", tick);
 
-      const bool computes = std::ranges::find(running, stage_) != running.end();
+      const bool computes = std::ranges::contains(running, stage_);
       if (computes) {
         pending_.forward = orders_[stage_][next_[stage_]].forward;
         pending_.backward = orders_[stage_][next_[stage_]].backward;

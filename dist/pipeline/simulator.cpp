@@ -127,7 +127,7 @@ std::vector<int> rendezvous(const Partners& partners, const std::vector<size_t>&
   for (size_t i = 0; i < stages.size(); ++i) {
     for (const Endpoint& far : partners[stages[i]][next[stages[i]]]) {
       if (next[far.stage] != far.action) return {};
-      if (std::ranges::find(stages, far.stage) == stages.end()) stages.push_back(far.stage);
+      if (!std::ranges::contains(stages, far.stage)) stages.push_back(far.stage);
     }
   }
   return stages;

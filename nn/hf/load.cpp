@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <set>
 
 #include <fmt/format.h>
@@ -205,9 +206,7 @@ class Weights {
         }
       }
     }
-    std::vector<std::string> unexpected;
-    unexpected.reserve(unclaimed_.size());
-    for (const auto& [name, tensor] : unclaimed_) unexpected.push_back(name);
+    const auto unexpected = unclaimed_ | std::views::keys | std::ranges::to<std::vector>();
 
     const std::string faults = describe("missing", missing) + describe("unexpected", unexpected) +
                                describe("wrong shape", misshapen) +

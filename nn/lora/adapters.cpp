@@ -1,5 +1,7 @@
 // All the A matrices meet the input in one product. Each B's product joins its columns of the result as the GEMM's
 // addend, so no tensor as wide as the result is made, and the columns of a part without an adapter are not touched.
+#include <ranges>
+
 #include <quern/autograd/function.h>
 #include <quern/autograd/fused.h>
 #include <quern/autograd/ops/gemm.h>
@@ -47,8 +49,7 @@ struct ExpandBackward {
 }  // namespace
 
 Tensor Adapters::add_to(const Tensor& y, const Tensor& x) const {
-  Tensors as;
-  for (const Adapter& part : parts) as.push_back(part.a);
+  const auto as = parts | std::views::transform(&Adapter::a) | std::ranges::to<Tensors>();
   const Tensor unscaled = joint_linear(quern::dropout(x, dropout), as);
   const double scale = alpha / static_cast<double>(as.front().size(0));
   const Tensor hidden = scale == 1 ? unscaled : unscaled * scale;

@@ -25,8 +25,8 @@ struct Packing {
 
 std::vector<int32_t> repeated(const std::vector<int32_t>& pattern, int times, const std::vector<int32_t>& then) {
   std::vector<int32_t> all;
-  for (int i = 0; i < times; ++i) all.insert(all.end(), pattern.begin(), pattern.end());
-  all.insert(all.end(), then.begin(), then.end());
+  for (int i = 0; i < times; ++i) all.append_range(pattern);
+  all.append_range(then);
   return all;
 }
 

@@ -116,7 +116,7 @@ class Layer {
       results[0] = detach(y);
     }
     Tensors leaves{x, weights};
-    leaves.insert(leaves.end(), matrices.begin(), matrices.end());
+    leaves.append_range(matrices);
     for (const Tensor& leaf : leaves) {
       results.push_back(wants_gradient(leaf) ? gradient(leaf) / calls : Tensor());
       if (wants_gradient(leaf)) clear_gradient(leaf);

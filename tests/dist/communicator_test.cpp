@@ -1,8 +1,10 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <quern/core/process.h>
 #include <quern/core/raw.h>
 #include <quern/dist/collectives.h>
+#include <quern/dist/comm/transport.h>
 
 #include "models.h"
 
@@ -14,7 +16,7 @@ Tensor numbered(int64_t count, int rank) { return cast(arange(count), DType::f32
 
 class Collective : public ::testing::Test {
  protected:
-  dist::Communicator& group = job().everyone();
+  dist::Communicator& group = job().transport().everyone();
   int rank = group.rank();
   int size = group.size();
   double rank_sum = 100.0 * size * (size - 1) / 2;
@@ -64,8 +66,11 @@ TEST_F(Collective, RefusesTensorsThatDoNotFit) {
 }
 
 TEST_F(Collective, SharesTextsOfAnyLength) {
-  const std::vector<std::string> texts = job().share(std::string(rank, 'x'));
-  for (int other = 0; other < size; ++other) EXPECT_EQ(texts.at(other), std::string(other, 'x'));
+  for (const int shortest : {0, 26, 27, 28, 1000}) {
+    const auto text_of = [&](int member) { return std::string(shortest + member, static_cast<char>('a' + member)); };
+    const std::vector<std::string> texts = job().share(text_of(rank));
+    for (int other = 0; other < size; ++other) EXPECT_EQ(texts.at(other), text_of(other));
+  }
 }
 
 /// Centres the samples of all ranks, and lets each attend to all the others.
@@ -100,12 +105,8 @@ TEST(OwnCollectives, StayInStepWhenOneRankAddsAHook) {
 
 TEST(Launcher, LeavesEachOfTwoRanksAllItsCores) {
   if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
-  const auto cores_of = [](pid_t process) {
-    cpu_set_t cores{};
-    sched_getaffinity(process, sizeof cores, &cores);
-    return CPU_COUNT(&cores);
-  };
-  EXPECT_EQ(cores_of(0), cores_of(getppid()));
+  const cpu_set_t launchers = allowed_cores(getppid());
+  EXPECT_EQ(usable_cores(), CPU_COUNT(&launchers));
 }
 
 TEST(Mesh, KeepsExpertsInnermostAndStagesOutermost) {

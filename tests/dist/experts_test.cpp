@@ -73,8 +73,8 @@ TEST_F(SpreadExperts, DropNoTokenWhenAllGoToOneExpert) {
         train(job(), model, points, {.shard = {.ep = job().size()}, .step = {.graph = graph}, .stress = true});
     EXPECT_TRUE(matches(outcome, reference(model, points)));
     for (const auto& [name, first] : outcome.first) {
-      if (name.find(".experts.") == std::string::npos) continue;
-      EXPECT_EQ(outcome.last.at(name) != first, name.find(".experts.0.") != std::string::npos) << name;
+      if (!name.contains(".experts.")) continue;
+      EXPECT_EQ(outcome.last.at(name) != first, name.contains(".experts.0.")) << name;
     }
   }
 }

@@ -28,7 +28,7 @@ TEST(Lora, EveryStrategyMatchesOneRank) {
   const Outcome expected = reference(model, tokens);
   for (const dist::Strategy strategy : all_strategies) expect_layout_trains(model, {.strategy = strategy}, expected);
   for (const auto& [name, first] : expected.first)
-    EXPECT_EQ(expected.last.at(name) != first, name.find("lora_") != std::string::npos) << name;
+    EXPECT_EQ(expected.last.at(name) != first, name.contains("lora_")) << name;
 }
 
 TEST(Lora, StagesMatchOneRankAlsoWhereSomeHaveNothingToTrain) {

@@ -18,6 +18,7 @@ dist_tests = executable(
     'rig.cpp',
     'sharded_hooks_test.cpp',
     'step_test.cpp',
+    'straying_test.cpp',
   ),
   dependencies: [dist_dep, support_dep],
   kwargs: executable_options,
@@ -35,3 +36,4 @@ foreach ranks, filter : {'2': '-Layouts.*', '3': '-Layouts.*', '4': '-Layouts.*'
     timeout: 600,
   )
 endforeach
+test('straying', find_program('straying'), args: dist_tests, suite: 'dist', is_parallel: false, timeout: 600)

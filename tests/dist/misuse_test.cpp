@@ -1,5 +1,6 @@
 #include <quern/dist/checkpoint.h>
 #include <quern/dist/collectives.h>
+#include <quern/dist/comm/transport.h>
 
 #include "misuse.h"
 #include "models.h"
@@ -106,10 +107,13 @@ TEST_F(MisuseOfRanks, ThatActAloneNamesWhatEachDid) {
       alone("discards its gradients, where rank 1 updates the weights", [&] { optimizer.zero_grad(); }),
       alone("assigns f32[10] to gain", [&] { gain.assign(Tensor::zeros({10})); }),
       alone("calls all_reduce of f32[]", [&] { dist::all_reduce(job(), Tensor::zeros({})).item(); }),
-      alone("opens the channel own", [&] { job().channel("own"); }),
+      alone("opens the channel own", [&] { job().transport().channel("own"); }),
       alone("shares a text", [&] { job().share("some"); }),
       alone("calls together", [&] { dist::together(job(), [] {}); }),
       alone("looks for a checkpoint", [&] { dist::use_newest_checkpoint("unused", job(), nullptr); }),
+      alone("starts all_reduce at the root", [&] { training.layout->sum_over_processes(Tensor::zeros({})); }),
+      alone("finishes its gradients", [&] { training.layout->finish_gradients(); }),
+      {"rank 0 assigns gain the values with hash", [&] { gain.assign(Tensor::full({10}, rank)); }},
       {"rank 0 saves to a0, where rank 1 saves to a1",
        [&] { dist::Checkpointer(fmt::format("a{}", rank), model, optimizer, job()); }},
       {"rank 1 calls all_gather of f32[2]", [&] { dist::all_gather(job(), Tensor::zeros({1 + rank})); }},
@@ -131,41 +135,20 @@ TEST_F(MisuseOfRanks, ThatMixUpTwoOfAKindNamesThem) {
   });
 }
 
-TEST_F(MisuseOfRanks, ThatTreatAUnitDifferentlyIsFoundBeforeAHookCanWaitForIt) {
-  const auto run = [&](const std::function<Tensor(Layer&, const Tensor&)>& on_rank_1) {
-    const MakeModel model = [&] {
-      auto made = std::make_unique<Scripted>();
-      const auto row = made->add_list<Layer>("layers", 2);
-      row[1].get().add_hooks({.post_forward = [](nn::Call& call) { call.outputs[0].values(); }});
-      made->predict = [&, row](const Tensor& x) { return row[1](rank == 1 ? on_rank_1(row[0], x) : row[0](x)); };
-      return made;
-    };
-    (*Training(job(), model, {}).step)(rows(4));
-  };
-  const auto skip = [](Layer& /*layer*/, const Tensor& x) { return x; };
-  const auto freeze = [](Layer& layer, const Tensor& x) {
-    const NoGrad no_grad;
-    return layer(x);
-  };
-  expect_refused({
-      {"rank 0 calls layers.0, where rank 1 calls layers.1", [&] { run(skip); }},
-      {"rank 0 calls layers.0, where rank 1 calls layers.0 without gradients", [&] { run(freeze); }},
-  });
-}
-
 TEST(Misuse, OfACollectiveInAPipelineIsRefused) {
   const dist::World world = dist::modelled_world(0, 2, {});
   const Training training(world, [] { return std::make_unique<Links>([](int) { return true; }); },
                           {.shard = {.pp = 2}});
   training.model->add_hooks({.pre_forward = [&](nn::Call& call) { dist::all_reduce(world, call.inputs[0]); }});
-  EXPECT_TRUE(fails_with("calls all_reduce of f32[4, 10] inside a pipeline", [&] { (*training.step)(rows(4)); }));
+  EXPECT_TRUE(
+      fails_with("calls all_reduce of f32[4, 10] at the root inside a pipeline", [&] { (*training.step)(rows(4)); }));
 }
 
 TEST_F(MisuseOfRanks, ThatSumInDifferentModulesNamesTheModule) {
   const Training training(job(), two_layers, {.shard = {.strategy = dist::Strategy::no_shard}});
   const auto sum_input = [](nn::Call& call) { dist::all_reduce(job(), call.inputs[0]); };
   training.model->blocks()[rank]->add_hooks({.pre_forward = sum_input});
-  EXPECT_TRUE(fails_with("rank 0 calls all_reduce of f32[4, 10] in layers.0, where rank 1 calls layers.1",
+  EXPECT_TRUE(fails_with("rank 0 calls all_reduce of f32[4, 10] in module layers.0, where rank 1 calls layers.1",
                          [&] { (*training.step)(rows(4)); }));
 }
 

@@ -162,7 +162,7 @@ TEST_F(HfWeights, FusedExpertsLoad) {
   Named fused;
   const Named weights = weights_of("mixtral");
   for (const auto& [name, tensor] : weights) {
-    if (name.find("block_sparse_moe") == std::string::npos) fused[name] = tensor;
+    if (!name.contains("block_sparse_moe")) fused[name] = tensor;
   }
   for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
     const auto fuse = [&](const std::vector<std::string>& names) {

@@ -24,7 +24,7 @@ void write_companions(const nn::Decoder& model, const dist::Texts& companions, c
 
   const auto tokenizer = companions.find("tokenizer.json");
   if (model.config().family == nn::Family::qwen2 && tokenizer != companions.end() &&
-      tokenizer->second.find("\"NFC\"") == std::string::npos) {
+      !tokenizer->second.contains("\"NFC\"")) {
     fmt::print(stderr,
                "warning: AutoTokenizer applies Qwen's own rules to any qwen2 model, and this tokenizer has others; "
                "load it with PreTrainedTokenizerFast\n");

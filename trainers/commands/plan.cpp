@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include <quern/trainers/commands/commands.h>
 #include <quern/trainers/plan/plan.h>
@@ -18,9 +19,9 @@ void print_stages(const std::vector<StagePlan>& stages) {
   fmt::print("\n{:7}{:<55}{}\n", "", "memory of a rank, GiB", "its traffic in a step, GiB");
   fmt::print(
       "stage  weights  gradients  optimizer  activations     peak    gathers  reductions  all-to-all  pipeline\n");
-  for (int index = 0; const StagePlan& stage : stages) {
+  for (const auto& [index, stage] : std::views::enumerate(stages)) {
     const Traffic& traffic = stage.traffic;
-    fmt::print("{:5} {:8.2f} {:10.2f} {:10.2f} {:12.2f} {:8.2f} {:10.2f} {:11.2f} {:11.2f} {:9.2f}\n", index++,
+    fmt::print("{:5} {:8.2f} {:10.2f} {:10.2f} {:12.2f} {:8.2f} {:10.2f} {:11.2f} {:11.2f} {:9.2f}\n", index,
                gib(stage.weights), gib(stage.gradients), gib(stage.optimizer), gib(stage.activations()),
                gib(stage.peak), gib(traffic.gathers), gib(traffic.reductions), gib(traffic.all_to_all),
                gib(traffic.pipeline));

@@ -14,11 +14,11 @@ namespace {
 
 constexpr size_t max_keys = 1000;
 
-bool is_declared(const std::string& path) { return std::ranges::count(declared_paths(), path) > 0; }
+bool is_declared(const std::string& path) { return std::ranges::contains(declared_paths(), path); }
 
 bool is_run_length(const Value& value) {
   constexpr std::array lengths{"training.steps", "training.epochs", "training.tokens"};
-  return std::ranges::count(lengths, value.name) > 0 && !value.is_null();
+  return std::ranges::contains(lengths, value.name) && !value.is_null();
 }
 
 /// Anything under `model` but one of our own keys or sections that has strayed there. A registered model may have a
@@ -83,7 +83,7 @@ void overlay(Value source, std::vector<Value>& values) {
       return earlier.name == value.name || (is_run_length(earlier) && is_run_length(value));
     });
   }
-  values.insert(values.end(), later.begin(), later.end());
+  values.append_range(later);
 }
 
 /// Whether it lies within one of our own keys, as model.lora.r does.
@@ -112,7 +112,7 @@ const std::vector<std::string>& declared_paths() {
     Config config;
     std::vector<std::string> all;
     for (const Key& key : keys_of(config)) {
-      if (std::ranges::count(all, section_of(key.path)) == 0) all.push_back(section_of(key.path));
+      if (!std::ranges::contains(all, section_of(key.path))) all.push_back(section_of(key.path));
       all.push_back(key.path);
     }
     return all;

@@ -240,7 +240,7 @@ std::vector<Key> keys_of(Config& config) {
        {run_keys(config.run), model_keys(config.model), data_keys(config.data), training_keys(config.training),
         optimizer_keys(config.optimizer), scheduler_keys(config.lr_scheduler), parallelism_keys(config.parallelism),
         output_keys(config)}) {
-    keys.insert(keys.end(), group.begin(), group.end());
+    keys.append_range(group);
   }
   return keys;
 }

@@ -79,7 +79,7 @@ Config load_words(const std::vector<std::string>& words) {
   std::vector<std::string> overrides;
   for (const std::string& word : words) {
     std::error_code unreadable;
-    if (word.find('=') == std::string::npos || std::filesystem::is_regular_file(word, unreadable)) {
+    if (!word.contains('=') || std::filesystem::is_regular_file(word, unreadable)) {
       files.emplace_back(word);
     } else {
       overrides.push_back(word);

@@ -89,7 +89,7 @@ void check_names(const std::vector<Value>& values, const std::vector<std::string
   for (const std::string& key : model_keys) known.push_back("model." + key);
   for (const Value& value : values) {
     const std::string path = "model." + top_key(value);
-    if (std::ranges::count(known, path) == 0) reject_unknown_key(value.origin, path, known);
+    if (!std::ranges::contains(known, path)) reject_unknown_key(value.origin, path, known);
   }
 }
 

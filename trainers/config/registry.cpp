@@ -20,7 +20,7 @@ void register_model(const std::string& model_type, RegisteredModel model) {
   for (const auto& [key, value] : model.defaults) {
     require(!key.empty() && key.find_first_of(".=: ") == std::string::npos,
             "the model {} declares the key \"{}\", but a key must be one word, such as hidden_size", model_type, key);
-    require(key != "model_type" && std::ranges::count(declared_paths(), "model." + key) == 0,
+    require(key != "model_type" && !std::ranges::contains(declared_paths(), "model." + key),
             "the model {} declares model.{}, which is train's", model_type, key);
   }
   const bool is_new = registry().emplace(model_type, std::move(model)).second;

@@ -34,7 +34,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 std::optional<size_t> name_distance(std::string name, const std::string& right) {
   for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   const size_t distance = edit_distance(name, right);
-  const bool nested = name.find(right) != std::string::npos || right.find(name) != std::string::npos;
+  const bool nested = name.contains(right) || right.contains(name);
   if (nested && std::min(name.size(), right.size()) >= 4) return std::min<size_t>(distance, 2);
   return distance <= std::max<size_t>(1, name.size() / 3) ? std::optional(distance) : std::nullopt;
 }
@@ -57,7 +57,7 @@ void reject_unknown_key(const std::string& origin, const std::string& path, cons
   if (nearest) message += fmt::format(" Did you mean {}?", *nearest);
 
   std::string section = section_of(path);
-  if (std::ranges::find(known, section) == known.end()) section.clear();
+  if (!std::ranges::contains(known, section)) section.clear();
   if (!nearest || (!section.empty() && section_of(*nearest) != section)) {
     std::vector<std::string> names;
     for (const std::string& key : known) {

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <filesystem>
 #include <limits>
+#include <span>
 #include <utility>
 
 #include <fmt/format.h>
@@ -193,7 +194,7 @@ struct List {
   }
   std::optional<Type> read(const Value& value) const {
     Type list;
-    for (const Value& each : value.kind == Value::Kind::list ? value.items : std::vector{value}) {
+    for (const Value& each : value.kind == Value::Kind::list ? std::span(value.items) : std::span(&value, 1)) {
       const auto element = item.read(each);
       if (!element) return std::nullopt;
       list.push_back(*element);

@@ -26,8 +26,8 @@ std::optional<Number> parse_number(std::string text) {
 std::optional<bool> Value::as_bool() const {
   constexpr std::array yes{"true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"};
   constexpr std::array no{"false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"};
-  if (std::ranges::find(yes, text) != yes.end()) return true;
-  if (std::ranges::find(no, text) != no.end()) return false;
+  if (std::ranges::contains(yes, text)) return true;
+  if (std::ranges::contains(no, text)) return false;
   return std::nullopt;
 }
 

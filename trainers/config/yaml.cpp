@@ -42,9 +42,9 @@ class TreeBuilder final : public YAML::EventHandler {
   TreeBuilder(std::string source, bool with_lines) : source_(std::move(source)), with_lines_(with_lines) {}
 
   Value build(const std::string& text) {
-    if (text.find('\0') != std::string::npos) reject("{} is not UTF-8 text; save it as UTF-8", source_);
+    if (text.contains('\0')) reject("{} is not UTF-8 text; save it as UTF-8", source_);
     // yaml-cpp would take such a file for one line, and that for a comment if it starts with one.
-    if (with_lines_ && text.find('\r') != std::string::npos && text.find('\n') == std::string::npos) {
+    if (with_lines_ && text.contains('\r') && !text.contains('\n')) {
       reject("{} ends its lines with CR alone; save it with LF or CRLF", source_);
     }
     last_line_ = line_at(text, text.size() - 1);
@@ -102,8 +102,7 @@ class TreeBuilder final : public YAML::EventHandler {
 
   static std::string explain(const std::string& message) {
     if (message == YAML::ErrorMsg::DOC_IN_SCALAR) return "a quote at or before this line is never closed";
-    const bool alias =
-        message.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) || message.find("alias") != std::string::npos;
+    const bool alias = message.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) || message.contains("alias");
     return alias ? message + "; put a glob that starts with * in quotes" : message;
   }
 

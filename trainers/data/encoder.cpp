@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include <quern/trainers/config/value.h>
 #include <quern/trainers/config/yaml.h>
@@ -10,10 +11,6 @@ namespace quern::trainers {
 namespace {
 
 constexpr size_t piece_bytes = 1 << 19;
-
-void append(std::vector<int32_t>& values, std::span<const int32_t> more) {
-  values.insert(values.end(), more.begin(), more.end());
-}
 
 size_t end_of_token(std::span<const size_t> offsets, size_t index, size_t text_size) {
   return index + 1 < offsets.size() ? offsets[index + 1] : text_size;
@@ -63,7 +60,7 @@ Encoder::Encoder(FileKind kind, const DataConfig& data, int64_t vocab_size)
 int64_t Encoder::width() const { return is_packed(kind_) || vocab_size_ > 1 << 16 ? 4 : 2; }
 
 std::string Encoder::settings() const {
-  std::string text = fmt::format("{} {}", static_cast<int>(kind_), vocab_size_);
+  std::string text = fmt::format("{} {}", std::to_underlying(kind_), vocab_size_);
   if (kind_ == FileKind::labelled) return text;
   const Tokenizer& tokenizer = data_.tokenizer.value();
   text +=
@@ -94,7 +91,7 @@ Encoded Encoder::encode(const std::filesystem::path& path, std::string_view text
   }
   const Tokenizer& tokenizer = data_.tokenizer.value();
   const std::string_view own = text.substr(piece.begin, piece.end - piece.begin);
-  if (piece.begin == 0) append(out.values, tokenizer.prefix());
+  if (piece.begin == 0) out.values.append_range(tokenizer.prefix());
   try {
     tokenizer.encode_piece(text, piece, out.values);
   } catch (const InputError& error) {
@@ -102,7 +99,7 @@ Encoded Encoder::encode(const std::filesystem::path& path, std::string_view text
   }
   count_unknown(own, out.values, out.unknown);
   if (piece.end == text.size()) {
-    append(out.values, tokenizer.suffix());
+    out.values.append_range(tokenizer.suffix());
     out.ends.push_back(std::ssize(out.values));
   }
   return out;
@@ -134,8 +131,8 @@ void Encoder::add_record(Record record, Encoded& out) const {
   }
   check_ids(record.ids, "token");
   check_ids(record.labels, "label");
-  append(out.values, record.ids);
-  if (is_packed(kind_)) append(out.values, record.labels);
+  out.values.append_range(record.ids);
+  if (is_packed(kind_)) out.values.append_range(record.labels);
 }
 
 void Encoder::count_unknown(std::string_view text, std::span<const int32_t> ids, UnknownCount& count) const {
@@ -143,7 +140,7 @@ void Encoder::count_unknown(std::string_view text, std::span<const int32_t> ids,
   count.add({.tokens = std::ssize(ids), .bytes = std::ssize(text)});
   // Where one token is both, it is there as EOS.
   const auto unknown = tokenizer.unknown();
-  if (!unknown || unknown == tokenizer.eos() || std::ranges::count(ids, *unknown) == 0) return;
+  if (!unknown || unknown == tokenizer.eos() || !std::ranges::contains(ids, *unknown)) return;
 
   std::vector<int32_t> again;
   std::vector<size_t> offsets;

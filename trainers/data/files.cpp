@@ -89,7 +89,7 @@ bool has_files(const DataConfig& data, bool of_text) {
 std::vector<DataFile> find_files(const fs::path& pattern, const DataConfig& data) {
   const std::string& text = pattern.native();
   // glob(3) would take ** for *, and silently leave out the deeper files.
-  if (text.find("**") != std::string::npos) reject("{}: ** is not supported; list one glob for each depth", text);
+  if (text.contains("**")) reject("{}: ** is not supported; list one glob for each depth", text);
   std::vector<DataFile> files;
   for (const fs::path& path : expand(pattern)) files.push_back(identify(path, data));
   if (files.empty()) {

@@ -65,7 +65,7 @@ std::vector<Message> take_messages(json& list) {
       reject("{}.role is {}, but must be a lower-case word such as system, user or assistant", name, shown(role));
     }
   }
-  if (std::ranges::count(messages, "assistant", &Message::role) == 0) {
+  if (!std::ranges::contains(messages, "assistant", &Message::role)) {
     reject("no message has the role assistant, so nothing would be scored");
   }
   return messages;
@@ -76,7 +76,7 @@ json parse_object(std::string_view line) {
   try {
     object = json::parse(line);
   } catch (const json::exception& error) {
-    if (line.find("}\r{") != std::string_view::npos) reject("the lines end with CR alone; save them with LF or CRLF");
+    if (line.contains("}\r{")) reject("the lines end with CR alone; save them with LF or CRLF");
     if (line.starts_with('[')) reject("a list starts here; make it one record a line with `jq -c '.[]'`");
     const std::string_view reason = error.what();
     const size_t column = reason.find("column");

@@ -11,7 +11,7 @@ TextFile::TextFile(const std::filesystem::path& path) : mapped_(path) {
   // A process may have only some 65,000 mappings, and a corpus more small files than that.
   constexpr size_t smallest_mapped = 1 << 20;
   const std::string_view raw = text();
-  if (raw.size() >= smallest_mapped && raw.find("\r\n") == std::string_view::npos) return;
+  if (raw.size() >= smallest_mapped && !raw.contains("\r\n")) return;
   copy_ = tokenizing::replace_all(raw, "\r\n", "\n");
   mapped_.reset();
 }

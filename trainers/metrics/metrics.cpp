@@ -85,7 +85,7 @@ StepMetrics parse_metrics(std::string_view line) {
 
 bool is_half_written(std::string_view last_line) {
   const bool begun = last_line.starts_with('{') || last_line.starts_with('\0');  // a lost disk block reads as zeros
-  return begun && last_line.find("}\r") == std::string_view::npos && !nlohmann::json::accept(last_line);
+  return begun && !last_line.contains("}\r") && !nlohmann::json::accept(last_line);
 }
 
 MetricsFile::MetricsFile(std::filesystem::path path, int64_t kept) : path_(std::move(path)), last_step_(kept) {

@@ -11,7 +11,7 @@ namespace quern::trainers {
 
 std::map<std::string, double> pool_metrics(const std::map<std::string, double>& given, const dist::World& world) {
   for (const auto& [name, value] : given) {
-    require(name != "step" && std::ranges::count(scalars_of({}), name, &TaggedValue::tag) == 0,
+    require(name != "step" && !std::ranges::contains(scalars_of({}), name, &TaggedValue::tag),
             "a callback logs {}, which is a metric of train's own", name);
   }
   std::map<std::string, std::vector<double>> all;

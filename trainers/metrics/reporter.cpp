@@ -18,7 +18,7 @@ std::optional<double> peak_flops(Device device, DType dtype) {
                                                                       {"B200", 2250e12}}};
   if (device != Device::cuda || dtype != DType::bf16) return std::nullopt;
   for (const std::string name = device_name(device); const auto& [card, flops] : cards) {
-    if (name.find(card) != std::string::npos) return flops;
+    if (name.contains(card)) return flops;
   }
   return std::nullopt;
 }

@@ -44,7 +44,7 @@ json describe(const RunLog& run, const std::string& name) {
   json curves = json::object();
   for (const auto& [tag, curve] : run.curves) {
     latest[tag] = curve.latest();
-    if (std::ranges::count(drawn_tags, tag) == 0) continue;
+    if (!std::ranges::contains(drawn_tags, tag)) continue;
     for (const StepSpan& span : curve.spans()) curves[tag].push_back(pack(span));
   }
   return {{"name", name},

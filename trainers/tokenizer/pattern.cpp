@@ -37,7 +37,7 @@ bool is_known_local(std::string_view source) {
             spaces,
     };
   }();
-  return std::ranges::count(known, replace_all(replace_all(source, "\r", R"(\r)"), "\n", R"(\n)")) > 0;
+  return std::ranges::contains(known, replace_all(replace_all(source, "\r", R"(\r)"), "\n", R"(\n)"));
 }
 
 std::string describe(int error) {

@@ -20,7 +20,7 @@ void encode_text(const Pipeline& pipeline, std::string_view text, Specials speci
                  std::vector<size_t>* offsets) {
   const auto add = [&](const std::vector<int32_t>& special_ids, size_t offset) {
     if (specials == Specials::without) return;
-    ids.insert(ids.end(), special_ids.begin(), special_ids.end());
+    ids.append_range(special_ids);
     if (offsets) offsets->insert(offsets->end(), special_ids.size(), offset);
   };
   add(pipeline.prefix, 0);

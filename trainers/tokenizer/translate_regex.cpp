@@ -87,7 +87,7 @@ class Translator {
     }
   }
 
-  static bool is_one_of(char character, std::string_view set) { return set.find(character) != std::string_view::npos; }
+  static bool is_one_of(char character, std::string_view set) { return set.contains(character); }
 
   std::string category(std::string_view name) const {
     return fmt::format(R"(\p{{{}}}{})", name, recent_ ? recent_characters(name) : "");

@@ -63,7 +63,7 @@ void expect_verdict(const Words& misfits, const std::function<void()>& check) {
 class Combinations : public InScratchFolder {
  protected:
   static void walk(const Layout& layout, Words words, const std::vector<int>& world_sizes) {
-    std::ranges::copy(layout.words(), std::back_inserter(words));
+    words.append_range(layout.words());
     SCOPED_TRACE(fmt::format("{}", fmt::join(words, " ")));
     std::optional<Config> config;
     expect_verdict(layout.misfits_of_model(), [&] { config = load(words); });

@@ -81,7 +81,7 @@ Value apply_operator(std::string_view name, const Value& left, const Value& righ
   if (name == "+" && left.is<std::string>()) return left.as<std::string>() + right.as<std::string>();
   if (name == "+" && left.is<List>()) {
     List both = left.as<List>();
-    both.insert(both.end(), right.as<List>().begin(), right.as<List>().end());
+    both.append_range(right.as<List>());
     return both;
   }
   return arithmetic(name, left.as<int64_t>(), right.as<int64_t>());

@@ -109,7 +109,7 @@ class Lexer {
       const char byte = take(1)[0];
       if (byte != '\\') {
         text += byte;
-      } else if (escapes.find(rest_[0]) != npos) {
+      } else if (escapes.contains(rest_[0])) {
         text += meanings[escapes.find(take(1)[0])];
       } else {
         append(text, numeric_escape());

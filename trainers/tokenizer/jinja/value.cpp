@@ -78,7 +78,7 @@ Value Value::slice(const Value& start, const Value& stop, const Value& step) con
 bool Value::contains(const Value& part) const {
   if (const auto* text = get_if<std::string>()) return text->find(part.as<std::string>()) != std::string::npos;
   if (const auto* object = get_if<Object>()) return object->contains(part.text());
-  return std::ranges::count(items(), part) > 0;
+  return std::ranges::contains(items(), part);
 }
 
 bool Value::operator==(const Value& other) const {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include <quern/core/stream.h>
 #include <quern/core/tensor.h>
+#include <quern/dist/world.h>
 
 namespace quern::dist {
 
@@ -14,12 +16,8 @@ struct Message {
   int peer = 0;
 };
 
-/// What a collective is expected to cost.
-struct LinkModel {
-  double bytes_per_second = 200e9;  ///< that one rank can send
-  double latency_us = 10;
-  int multiprocessors = 8;  ///< that a collective keeps from other kernels
-};
+/// Such as "in module layers.0", for saying where a collective is.
+std::string current_place();
 
 /// A group of ranks. Every call is a launch on the group's own stream: it returns at once, and the door orders it
 /// against whatever else touches its tensors. Tensors must be contiguous, and those that are reduced f32 or i32.
@@ -34,6 +32,9 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
   Stream stream() const { return stream_; }
+
+  /// Before each collective is launched, `check` gets what this rank is about to do.
+  void set_check(std::function<void(Statement)> check) { check_ = std::move(check); }
 
   /// For these two, `part` may be this rank's part of `whole`.
   void all_gather(const Tensor& part, const Tensor& whole);
@@ -58,12 +59,13 @@ class Communicator {
 
   void check_parts(const char* op, const Tensor& part, const Tensor& whole) const;
   /// `bytes` are those that cross this rank's link in the busier direction.
-  void issue(int64_t bytes, const std::function<void()>& launch);
+  void issue(const char* op, const Tensors& tensors, int64_t bytes, const std::function<void()>& launch);
 
   int rank_;
   int size_;
   Stream stream_;
   LinkModel link_;
+  std::function<void(Statement)> check_;
   double expected_us_ = 0;
 };
 

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <ranges>
 
+#include <quern/autograd/pass.h>
 #include <quern/core/raw.h>
 #include <quern/core/runtime/runtime.h>
-#include <quern/dist/communicator.h>
+#include <quern/dist/comm/communicator.h>
 
 namespace quern::dist {
 namespace {
@@ -23,7 +25,17 @@ int64_t remote_bytes(const std::vector<Message>& messages, int rank) {
 
 }  // namespace
 
-void Communicator::issue(int64_t bytes, const std::function<void()>& launch) {
+std::string current_place() {
+  const std::string_view module = current_pass().frames.back().path;
+  return module.empty() ? "at the root" : fmt::format("in module {}", module);
+}
+
+void Communicator::issue(const char* op, const Tensors& tensors, int64_t bytes, const std::function<void()>& launch) {
+  if (check_) {
+    Statement statement{fmt::format("starts {} {}", op, current_place())};
+    for (const Tensor& x : tensors) statement.details.push_back(fmt::format("{} with {}", statement.call, x));
+    check_(std::move(statement));
+  }
   const StreamScope scope(stream_);
   expected_us_ = link_.latency_us + 1e6 * static_cast<double>(bytes) / link_.bytes_per_second;
   launch();
@@ -39,20 +51,20 @@ void Communicator::check_parts(const char* op, const Tensor& part, const Tensor&
 
 void Communicator::all_gather(const Tensor& part, const Tensor& whole) {
   check_parts("all_gather", part, whole);
-  issue((size_ - 1) * part.byte_count(), [&] { launch_all_gather(part, whole); });
+  issue("all_gather", {part}, (size_ - 1) * part.byte_count(), [&] { launch_all_gather(part, whole); });
 }
 
 void Communicator::reduce_scatter(const Tensor& whole, const Tensor& part) {
   check_parts("reduce_scatter", part, whole);
   check_reducible("reduce_scatter", whole);
-  issue((size_ - 1) * part.byte_count(), [&] { launch_reduce_scatter(whole, part); });
+  issue("reduce_scatter", {whole}, (size_ - 1) * part.byte_count(), [&] { launch_reduce_scatter(whole, part); });
 }
 
 void Communicator::all_reduce(const Tensor& x, Reduction reduction) {
   check_tensor("all_reduce", x, stream_.device());
   check_reducible("all_reduce", x);
   if (size_ == 1) return;
-  issue(2 * x.byte_count() * (size_ - 1) / size_, [&] { launch_all_reduce(x, reduction); });
+  issue("all_reduce", {x}, 2 * x.byte_count() * (size_ - 1) / size_, [&] { launch_all_reduce(x, reduction); });
 }
 
 void Communicator::exchange(const std::vector<Message>& sends, const std::vector<Message>& receives, const char* name) {
@@ -63,7 +75,8 @@ void Communicator::exchange(const std::vector<Message>& sends, const std::vector
     }
   }
   if (sends.empty() && receives.empty()) return;
-  issue(std::max(remote_bytes(sends, rank_), remote_bytes(receives, rank_)),
+  const auto sent = sends | std::views::transform(&Message::tensor) | std::ranges::to<Tensors>();
+  issue(name, sent, std::max(remote_bytes(sends, rank_), remote_bytes(receives, rank_)),
         [&] { launch_exchange(name, sends, receives); });
 }
 

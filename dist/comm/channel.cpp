@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <quern/core/error.h>
-#include <quern/dist/channel.h>
+#include <quern/dist/comm/channel.h>
 
 namespace quern::dist {
 namespace {

@@ -37,8 +37,7 @@ class Channel {
 /// A base of any error that all ranks have, so that they can leave in good order.
 class Agreed {};
 
-/// Runs `work`, which must not communicate, on all ranks. If it throws on any, the same Error or InputError is thrown
-/// on all; it names the rank unless all had it.
+/// The same as for a World, and safe on any thread that has the channel to itself.
 void together(Channel& channel, const std::function<void()>& work);
 
 }  // namespace quern::dist
