@@ -22,6 +22,9 @@ endif
 add_project_arguments('-Wshadow', '-Wno-missing-field-initializers', language: 'cpp')
 # GCC takes any reference that is reached through a temporary handle for a dangling one.
 add_project_arguments('-Wno-dangling-reference', language: 'cpp')
+# A GCC that is not the system's own has run-time libraries that are not either.
+gcc_runtime = run_command('sh', '-c', 'dirname "$(realpath "$("$@" -print-file-name=libstdc++.so)")"', 'sh', cpp.cmd_array(), check: true)
+add_project_link_arguments('-Wl,-rpath,' + gcc_runtime.stdout().strip(), language: 'cpp')
 
 with_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
 
