@@ -5,7 +5,7 @@
 #include <map>
 #include <span>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/core/graph.h>
 

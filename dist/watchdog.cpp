@@ -3,7 +3,7 @@
 #include <condition_variable>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <quern/core/graph.h>

@@ -3,7 +3,7 @@
 #include <ranges>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/autograd/ops/gemm.h>
 #include <quern/core/raw.h>

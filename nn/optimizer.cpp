@@ -6,7 +6,7 @@
 #include <optional>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/autograd/ops.h>
 #include <quern/core/kernels/optimizer.h>

@@ -2,7 +2,7 @@
 #include <set>
 #include <sstream>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/core/io/safetensors.h>
 #include <quern/core/raw.h>

@@ -1,7 +1,7 @@
 // The one table of keys that cannot go together.
 #include <algorithm>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/nn/hf/weights.h>
 #include <quern/trainers/config/config.h>

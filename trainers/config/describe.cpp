@@ -1,7 +1,7 @@
 // What is written from the table of keys: the resolved config, the help and the reference.
 #include <array>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/trainers/config/config.h>
 #include <quern/trainers/config/keys.h>

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <tuple>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/trainers/config/keys.h>
 #include <quern/trainers/config/suggest.h>

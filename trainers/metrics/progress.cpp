@@ -3,7 +3,7 @@
 #include <vector>
 
 #include <fmt/color.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <quern/core/process.h>

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <quern/trainers/tokenizer/utf8.h>
 #include <quern/trainers/tokenizer/vocabulary.h>

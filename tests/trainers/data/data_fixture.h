@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <quern/trainers/data/dataset.h>
 
