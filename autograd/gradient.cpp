@@ -107,7 +107,10 @@ Tensor GradientSlot::take() {
 
 Tensor variable(const Tensor& x) {
   require_floating("variable", x);
-  return x.with_origin({.slot = GradientSlot::of_leaf(raw::empty_like(x))});
+  // It always adds to its sum, since a graph cannot ask whether there is one yet.
+  const auto slot = GradientSlot::of_leaf(Tensor::zeros(x.shape(), x.dtype(), x.device()));
+  slot->set_written(true);
+  return x.with_origin({.slot = slot});
 }
 
 Tensor gradient(const Tensor& variable) {
@@ -115,6 +118,8 @@ Tensor gradient(const Tensor& variable) {
   return sum ? raw::clone(sum) : Tensor::zeros(variable.shape(), variable.dtype(), variable.device());
 }
 
-void clear_gradient(const Tensor& variable) { leaf_slot("clear_gradient", variable).set_written(false); }
+void clear_gradient(const Tensor& variable) {
+  if (const Tensor sum = leaf_slot("clear_gradient", variable).value()) raw::fill(sum, 0);
+}
 
 }  // namespace quern

@@ -15,6 +15,7 @@ struct Piece {
 };
 
 std::atomic<int64_t> current_epoch = 0;
+thread_local bool in_replay = false;
 
 }  // namespace
 
@@ -52,6 +53,7 @@ Graph::~Graph() = default;
 
 void Graph::replay() const {
   if (state_->first_on_host) state_->first_on_host();
+  const Override inside(in_replay, true);
   Runtime& runtime = Runtime::of(state_->device);
   for (const Piece& piece : state_->pieces) {
     runtime.replay(piece.recording, Stream::current(state_->device).index());
@@ -63,6 +65,8 @@ void Graph::replay() const {
 int64_t Graph::pieces() const { return std::ssize(state_->pieces); }
 
 bool Graph::capturing() { return State::being_captured != nullptr; }
+
+bool Graph::replaying() { return in_replay; }
 
 void Graph::cut(std::function<void()> on_host) {
   State& state = State::of_capture("cut");

@@ -21,6 +21,8 @@ class Graph {
   int64_t pieces() const;
 
   static bool capturing();
+  /// Whether this is host code between two pieces of a replay.
+  static bool replaying();
   /// Splits the capture here, joining all streams. On every replay, `on_host` runs between the two pieces.
   static void cut(std::function<void()> on_host);
   /// How many the capture has had so far.

@@ -7,12 +7,26 @@
 namespace quern::dist {
 namespace {
 
-std::string describe(const char* op, const Tensor& x) { return fmt::format("{} of {} {}", op, x, current_place()); }
+/// A collective that all ranks have reached. Its number keeps its backward from meeting that of another like it.
+class Collective {
+ public:
+  Collective(const World& world, const char* op, const Tensor& x)
+      : world_(world), call_(fmt::format("{} of {} {}", op, x, current_place())) {
+    world.agree({"calls " + call_});
+    number_ = world.transport().next_number();
+  }
 
-Communicator& agreed_on(const World& world, const std::string& call) {
-  world.agree({call});
-  return world.transport().everyone();
-}
+  Communicator& group() const { return world_.transport().everyone(); }
+  Communicator& group_for_backward() const {
+    world_.agree({.call = "runs the backward of " + call_, .subject = fmt::format(", number {}", number_)});
+    return group();
+  }
+
+ private:
+  World world_;
+  std::string call_;
+  int64_t number_ = 0;
+};
 
 /// A contiguous copy that a communicator can sum.
 Tensor summand(const Tensor& x) { return x.dtype() == DType::bf16 ? raw::cast(x, DType::f32) : raw::clone(x); }
@@ -26,23 +40,20 @@ Tensor summed(Communicator& group, const Tensor& x) {
 }  // namespace
 
 Tensor all_reduce(const World& world, const Tensor& x) {
-  const std::string call = describe("all_reduce", x);
-  Communicator& group = agreed_on(world, "calls " + call);
+  const Collective call(world, "all_reduce", x);
   require_present("all_reduce", x);
-  return record("all_reduce", {x}, summed(group, x), [world, call](const Tensor& dy, Slots dx) {
-    dx[0]->add(summed(agreed_on(world, "runs the backward of " + call), dy));
-  });
+  return record("all_reduce", {x}, summed(call.group(), x),
+                [call](const Tensor& dy, Slots dx) { dx[0]->add(summed(call.group_for_backward(), dy)); });
 }
 
 Tensor all_gather(const World& world, const Tensor& x) {
-  const std::string call = describe("all_gather", x);
-  Communicator& group = agreed_on(world, "calls " + call);
+  const Collective call(world, "all_gather", x);
   require_dimension("all_gather", x, 0);
   const Tensor whole = Tensor::empty(x.shape().with(0, world.size() * x.size(0)), x.dtype(), x.device());
-  group.all_gather(raw::contiguous(x), whole);
-  return record("all_gather", {x}, whole, [world, call, shape = x.shape()](const Tensor& dy, Slots dx) {
+  call.group().all_gather(raw::contiguous(x), whole);
+  return record("all_gather", {x}, whole, [call, shape = x.shape()](const Tensor& dy, Slots dx) {
     const Tensor own = Tensor::empty(shape, DType::f32, dy.device());
-    agreed_on(world, "runs the backward of " + call).reduce_scatter(summand(dy), own);
+    call.group_for_backward().reduce_scatter(summand(dy), own);
     dx[0]->add(own);
   });
 }

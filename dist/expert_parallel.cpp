@@ -60,8 +60,10 @@ double chance_of_visit(int64_t experts, int64_t on_rank, int64_t k) {
 
 ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
     : group_(mesh.group({Axis::expert}, "experts")), everyone_(mesh.world().transport().everyone()) {
-  // A backward with no partner hides its tokens' way home under its own weights' gradients.
-  const auto postpone = [this](nn::Call& /*call*/) {
+  const auto enter_backward = [this, world = mesh.world()](nn::Call& call) {
+    // Or the exchanges of two calls could meet, where ranks use the results of different ones.
+    world.transport().agree_in_stage({"runs the backward of " + call.module.label()});
+    // A backward with no partner hides its tokens' way home under its own weights' gradients.
     if (excess_ && overlap_ && !has_other_pass()) current_pass().postponed.emplace();
   };
   const auto catch_up = [](nn::Call& call) {
@@ -77,7 +79,7 @@ ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
     rooms_.resize(rooms_.size() + 2);
     experts->add_hooks({.pre_forward = [this, layer](nn::Call& call) { dispatch(layer, call); },
                         .post_forward = [this](nn::Call& call) { combine(call); },
-                        .pre_backward = postpone,
+                        .pre_backward = enter_backward,
                         .post_backward = catch_up,
                         .capturable = true,
                         .sees_gradients = false});

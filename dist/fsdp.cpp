@@ -40,7 +40,7 @@ Bucket make_bucket(const std::vector<const ParameterPlan*>& entries, const Mesh&
   if (!first.spread) (sharded ? shards : replicas).push_back(Axis::expert);
 
   const BucketGroups groups{mesh.group(shards, "gather"), mesh.group(shards, "reduce"), mesh.group(replicas, "reduce"),
-                            across_stages(mesh, first.stages)};
+                            across_stages(mesh, first.stages), mesh.world().transport()};
   const int count = groups.gather.size();
   const nn::Split split{.index = groups.gather.rank(),
                         .count = count,
@@ -54,9 +54,9 @@ Bucket make_bucket(const std::vector<const ParameterPlan*>& entries, const Mesh&
 
 void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Placement& placement,
            const std::shared_ptr<nn::Store>& store, Units& units) {
-  // One bucket for each kind of parameter in a unit. One that several stages hold has a bucket to itself, and comes
-  // first, so that all those stages lay it out alike and reach it in the same order.
-  using Kind = std::tuple<bool, std::string, bool, bool>;
+  // One bucket for each kind of parameter in a unit. One that several stages hold has a bucket to itself, so that
+  // they all lay it out alike.
+  using Kind = std::tuple<std::string, bool, bool>;
   std::vector<std::map<Kind, std::vector<const ParameterPlan*>>> kinds(plan.units.size());
   nn::Parameters states;
   for (const ParameterPlan& entry : plan.parameters) {
@@ -68,8 +68,7 @@ void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Plac
     } else {
       const bool shared = entry.stages.size() > 1;
       if (shared) across_stages(mesh, entry.stages);
-      kinds[entry.unit][{!shared, shared ? parameter.name() : "", entry.spread, parameter.trainable()}].push_back(
-          &entry);
+      kinds[entry.unit][{shared ? parameter.name() : "", entry.spread, parameter.trainable()}].push_back(&entry);
     }
   }
   nn::place_whole(states, placement, store, /*counted=*/mesh.world().rank() == 0);
@@ -134,6 +133,10 @@ void ShardedModel::announce(const std::string& call, const std::vector<std::stri
 void ShardedModel::finish_gradients() {
   call_order_->agree({"finishes its gradients"});
   call_order_->run([&] { units_->finish_gradients(); });
+}
+
+void ShardedModel::sum_across_stages() {
+  call_order_->run([&] { units_->sum_across_stages(); });
 }
 
 void ShardedModel::sum_over_processes(const Tensor& x) { everyone_.all_reduce(x); }

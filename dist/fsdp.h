@@ -55,6 +55,10 @@ class ShardedModel final : public nn::Store {
  private:
   friend std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& world,
                                                    const ShardOptions& options);
+  friend class Step;
+
+  /// Completes the gradients of weights that several stages hold. Once a step, before `finish_gradients`.
+  void sum_across_stages();
 
   Mesh mesh_;
   Communicator& everyone_;

@@ -30,6 +30,11 @@ StepReport StepResult::read() const {
           nn::UpdateReport::read(update_)};
 }
 
+void StepResult::when_done(std::function<void()> callback) const {
+  const StreamScope scope(Stream::named("report", sums_.device()));  // so that the next step does not wait
+  sums_.when_ready([callback = std::move(callback)](std::span<const float> /*sums*/) { callback(); });
+}
+
 Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& options)
     : model_(model),
       optimizer_(optimizer),
@@ -43,7 +48,11 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
 
 StepResult Step::operator()(const nn::Batch& batch) {
   const nn::Batch local = checked("trains", batch);
-  if (!previous_ && !layout_->chunk_bounds().empty()) require_same_samples(batch);
+  for (const Tensor& x : {batch.inputs, batch.targets}) {
+    require(!wants_gradient(x),
+            "Step: the batch's {} wants a gradient, which it would not get; compute it inside the model, or detach it",
+            x);
+  }
   const bool calibrating = fp8_ != nullptr && fp8_->is_calibrating();
   Outputs outputs = attempt(local);
   // Only with spread experts must the host see a step end before it queues the next.
@@ -84,16 +93,21 @@ nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
   layout_->call_order().announce(fmt::format("{} on {} samples with microbatches = {}{}", action, inputs.size(0),
                                              options_.microbatches, options_.overlap ? "" : " and no overlap"),
                                  {inputs, targets, positions});
+  if (!layout_->chunk_bounds().empty()) require_same_samples(batch);
   return batch.map([&](const Tensor& x) { return raw::move_to(x, layout_->mesh().world().device()); });
 }
 
-/// The last stage would score the first one's inputs against other targets. This reads values, so it is done once.
+/// The last stage would score the first one's inputs against other targets.
 void Step::require_same_samples(const nn::Batch& batch) const {
   const Mesh& mesh = layout_->mesh();
-  mesh.world().agree(
-      {"compares samples",
-       {fmt::format("gives its stage of the pipeline the targets with hash {:x}", raw::hash(batch.targets))},
-       mesh.index(Mesh::data_axes())});
+  Statement statement{.call = "compares samples", .group = mesh.index(Mesh::data_axes())};
+  for (const auto& [name, x] :
+       {std::pair("targets", batch.targets), {"inputs", batch.inputs}, {"positions", batch.positions}}) {
+    if (x)
+      statement.details.push_back(
+          fmt::format("gives its stage of the pipeline the {} with hash {:x}", name, raw::hash(x)));
+  }
+  mesh.world().agree(statement);
 }
 
 // Eager, or by graph
@@ -130,6 +144,7 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   raw::copy(batch.targets, graph_inputs_.targets);
   if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
   layout_->call_order().run([&] { graph_.value().replay(); });
+  std::ranges::for_each(optimizer_.parameters(), &nn::Parameter::mark_updated);
   return graph_outputs_;
 }
 
@@ -190,7 +205,9 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
                           .scale = scale};
   const auto [loss, auxiliary] = Executor::run(model_, *layout_, job);
 
+  layout_->sum_across_stages();
   layout_->finish_gradients();
+  if (options_.before_update) options_.before_update();
   Outputs outputs{.sums = stack({loss * scale, auxiliary})};
   layout_->sum_over_processes(outputs.sums);
   Tensor overflowed;

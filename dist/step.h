@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -19,6 +20,9 @@ struct StepOptions {
   bool overlap = true;       ///< where experts are spread, hide their all-to-all under another microbatch
   GraphMode graph = GraphMode::automatic;
   uint64_t seed = 0;  ///< of dropout and other draws
+  /// Runs when the gradients are complete, as the place for `full_gradient`. Unless graphs are off it is captured, so
+  /// it reads values with `when_ready`. It runs again if the step does, for want of room for experts.
+  std::function<void()> before_update;
 };
 
 /// The same on every rank.
@@ -37,6 +41,8 @@ class StepResult {
 
   StepReport read() const;
   double loss() const { return read().loss; }
+  /// Does not wait. The callback runs on another thread, and must not use tensors.
+  void when_done(std::function<void()> callback) const;
 
  private:
   Tensor sums_;
@@ -58,6 +64,7 @@ class Step {
   Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& options = {});
 
   /// `batch` is this rank's share of the samples: the same number on all ranks, and the same samples on all stages.
+  /// Stages compare theirs, which waits for the tensors to exist.
   /// Ten skipped updates in a row are an error.
   StepResult operator()(const nn::Batch& batch);
   /// Over all ranks, without dropout or gradients. It waits for the device.

@@ -28,7 +28,7 @@ void World::abort(int status) const {
 
 void together(const World& world, const std::function<void()>& work) {
   world.agree({"calls together"});
-  together(world.transport().channel("main"), work);
+  together(world.transport().channel("main"), [&] { world.transport().run_alone(work); });
 }
 
 World init(Device device) {

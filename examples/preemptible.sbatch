@@ -7,17 +7,26 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+warned=false
+trap 'warned=true' USR1
 # In the background, since a shell handles no signal while it waits for a command in the foreground.
 mpirun "$@" &
 launcher=$!
-warned=false
-# One rank is enough, and mpirun's newest child is one. Not every mpirun passes the signal on.
-trap 'warned=true; pkill -USR1 --newest --parent "$launcher"' USR1
-
-wait "$launcher"
+$warned || wait "$launcher"
 status=$?
 if $warned; then
-  wait "$launcher" && scontrol requeue "$SLURM_JOB_ID"
+  # Not every mpirun passes the signal on, so it goes to one of its children: any but srun is a rank, and one is enough.
+  # It is repeated, since there may be no rank yet.
+  while kill -0 "$launcher" 2>/dev/null; do
+    pgrep --list-name --parent "$launcher" | awk '$2 != "srun" {print $1; exit}' | xargs -r kill -USR1 2>/dev/null
+    sleep 1
+  done
+  wait "$launcher"
   status=$?
+  # A rank that is still starting dies of the signal (138), and has nothing to save.
+  if ((status == 0 || status == 138)); then
+    scontrol requeue "$SLURM_JOB_ID"
+    status=$?
+  fi
 fi
 exit "$status"

@@ -9,6 +9,8 @@
 #include <fmt/ranges.h>
 
 #include <quern/autograd/ops.h>
+#include <quern/autograd/pass.h>
+#include <quern/core/graph.h>
 #include <quern/core/kernels/optimizer.h>
 #include <quern/core/kernels/reduce.h>
 #include <quern/core/raw.h>
@@ -44,6 +46,10 @@ void require_fraction(const char* name, double value) {
 void require_amount(const char* name, double value) {
   require(value >= 0 && std::isfinite(static_cast<float>(value)),
           "optimizer: {} is {}, and must be finite and at least 0", name, value);
+}
+
+void require_no_pass(const char* call) {
+  require(!current_pass().tape && !Graph::replaying(), "optimizer: {} cannot be called from a module or a hook", call);
 }
 
 }  // namespace
@@ -168,6 +174,7 @@ Tensor Optimizer::sum_of_squares() const {
 }
 
 void Optimizer::step(const Tensor& cancel) {
+  require_no_pass("step");
   announce("updates the weights");
   require(!cancel || cancel.numel() == 1, "optimizer: cancel must be one value, not {}", cancel);
   for (const Store* finished = nullptr; const Parameter& parameter : parameters_) {
@@ -186,6 +193,7 @@ void Optimizer::step(const Tensor& cancel) {
 }
 
 void Optimizer::zero_grad() const {
+  require_no_pass("zero_grad");
   announce("discards its gradients");
   for (const Parameter& parameter : parameters_) parameter.clear_gradient();
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <quern/autograd/pass.h>
 #include <quern/core/graph.h>
 #include <quern/core/raw.h>
 #include <quern/core/storage.h>
@@ -55,6 +56,10 @@ Tensor Parameter::full() const {
 
 Tensor Parameter::full_gradient() const {
   require(trainable(), "parameter {} is frozen, and has no gradient", name());
+  require(!Graph::replaying() && (store().is_whole() || !current_pass().tape),
+          "the gradient of {} cannot be read in the middle of a sharded pass or of a replay; do that after backward, "
+          "or in StepOptions::before_update",
+          name());
   store().announce(fmt::format("calls full_gradient() of {}", name()), {});
   store().finish_gradients();
   settle_gradient();

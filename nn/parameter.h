@@ -71,7 +71,8 @@ class Parameter {
   Tensor value() const;
   operator Tensor() const { return value(); }  // NOLINT(google-explicit-constructor)
 
-  /// Copies of the whole f32 master and gradient. On a sharded model, all processes must call these together.
+  /// Copies of the whole f32 master and gradient. On a sharded model, all processes must call these together, and
+  /// not ask for the gradient inside a pass.
   Tensor full() const;
   Tensor full_gradient() const;
   /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values,

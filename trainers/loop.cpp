@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <future>
 
 #include <quern/trainers/interruptions.h>
 #include <quern/trainers/loop.h>
@@ -8,6 +9,19 @@
 
 namespace quern::trainers {
 namespace {
+
+/// A step that has been queued. The host may notice its end only a step later, so the device says when that was.
+struct Running {
+  Running(int64_t number, dist::StepResult queued) : step(number), result(std::move(queued)) {
+    const auto promise = std::make_shared<std::promise<Reporter::Clock::time_point>>();
+    ended = promise->get_future();
+    result.when_done([promise] { promise->set_value(Reporter::Clock::now()); });
+  }
+
+  int64_t step;
+  dist::StepResult result;
+  std::future<Reporter::Clock::time_point> ended;
+};
 
 /// A step is reported while the next one runs, unless something has to happen between the two.
 class Loop {
@@ -32,9 +46,9 @@ class Loop {
     if (callbacks_.on_start) callbacks_.on_start(trainer_);
     if (standing_.evaluation_due) close_step(/*is_saved=*/true);
     for (int64_t step = first_; step <= last_ && !interruptions_.must_stop(); ++step) {
-      const dist::StepResult result = is_traced(step) ? trace(step) : trainer_.step(step);
+      Running next(step, is_traced(step) ? trace(step) : trainer_.step(step));
       finish_running();
-      running_.emplace(step, result);
+      running_ = std::move(next);
       interruptions_.poll(/*has_trained=*/true);
       if (step == first_ || is_saved(step) || is_evaluated(step) || is_traced(step + 1) || is_called_back(step))
         finish_running();
@@ -73,11 +87,10 @@ class Loop {
 
   void finish_running() {
     if (!running_) return;
-    const auto [step, result] = *running_;
-    running_.reset();
+    auto [step, result, ended] = *std::exchange(running_, std::nullopt);
     const dist::StepReport report = result.read();
     reporter_.count(report);
-    standing_.latest = reporter_.measure(report);
+    standing_.latest = reporter_.measure(report, ended.get());
     standing_.evaluation_due = is_evaluated(step);
     if (is_called_back(step)) standing_.latest.own = pool_metrics(callbacks_.on_log(trainer_, step), trainer_.world());
     close_step(is_saved(step));
@@ -112,7 +125,7 @@ class Loop {
   Standing standing_;
   Reporter reporter_;
   Interruptions interruptions_;
-  std::optional<std::pair<int64_t, dist::StepResult>> running_;
+  std::optional<Running> running_;
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <quern/nn/module.h>
+#include <quern/dist/fsdp.h>
 #include <quern/nn/optimizer.h>
 
 namespace quern::dist::checkpoint {
@@ -18,7 +18,12 @@ struct Holding {
 
 inline constexpr char moment_separator = ':';
 
-inline std::vector<Holding> holdings_of(nn::ModuleBase& model, const nn::Optimizer* optimizer) {
+inline std::vector<Holding> holdings_of(nn::ModuleBase& model, const nn::Optimizer* optimizer, const World& world) {
+  for (const nn::Parameter& parameter : model.parameters()) {
+    const auto* sharded = dynamic_cast<const ShardedModel*>(&parameter.store());
+    require(sharded == nullptr || sharded->is_whole() || &sharded->mesh().world().transport() == &world.transport(),
+            "parameter {} is sharded over another World, all of whose ranks must save or load it", parameter.name());
+  }
   std::vector<Holding> holdings;
   for (const nn::Parameter& parameter : model.parameters())
     holdings.push_back({parameter.name(), parameter, parameter.shard().master});

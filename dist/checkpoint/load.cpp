@@ -150,7 +150,7 @@ Texts Checkpoint::files() const {
 void Checkpoint::load(nn::ModuleBase& model, const World& world, const LoadOptions& options) const {
   world.agree({fmt::format("loads step {} (index {}){}", step(), index_->identity,
                            options.optimizer != nullptr ? "" : " without an optimizer")});
-  const std::vector<Holding> holdings = holdings_of(model, options.optimizer);
+  const std::vector<Holding> holdings = holdings_of(model, options.optimizer, world);
   Shards shards(folder_);
   std::vector<std::vector<Stretch>> sources(holdings.size());
   bool has_moments = options.optimizer == nullptr || options.optimizer->moment_names().empty();

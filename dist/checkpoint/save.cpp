@@ -70,6 +70,16 @@ Channel& open_channel(const World& world, const fs::path& root) {
   return world.transport().channel("for " + root.string());
 }
 
+/// The latest background work of any Checkpointer in `root`. Two at once would share a channel and their drafts.
+std::shared_future<void>& latest_work_in(const fs::path& root) {
+  static std::map<fs::path, std::shared_future<void>> latest;
+  return latest[fs::absolute(root / "").lexically_normal()];
+}
+
+void wait_for_work_in(const fs::path& root) {
+  if (const auto& work = latest_work_in(root); work.valid()) work.wait();
+}
+
 }  // namespace
 
 Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& optimizer, const World& world,
@@ -80,12 +90,13 @@ Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& 
       world_(world),
       channel_(open_channel(world, root_)),
       options_(std::make_shared<CheckpointerOptions>(std::move(options))),
-      snapshot_(std::make_shared<Snapshot>(holdings_of(model, &optimizer), world.device())) {
+      snapshot_(std::make_shared<Snapshot>(holdings_of(model, &optimizer, world), world.device())) {
   require(options_->keep_last > 0, "Checkpointer: keep_last cannot be {}", options_->keep_last);
   for (const auto& [name, text] : options_->files) {
     require(is_file_name(name) && name != index_name && !name.starts_with("rank-"),
             "Checkpointer: a file cannot be named \"{}\"", name);
   }
+  wait_for_work_in(root_);
   together(world, [&] {
     if (world.rank() == 0) remove_drafts(root_);
   });
@@ -122,9 +133,10 @@ Search Checkpointer::resume(bool fresh_moments) {
 }
 
 void Checkpointer::save(std::optional<double> score, Texts notes) {
-  world_.agree({"saves a checkpoint"});
+  world_.agree({"saves a checkpoint to " + root_.string()});
   prepare();
   wait();
+  wait_for_work_in(root_);
   Save save{root_, world_, channel_, options_, {optimizer_.counters(), score, std::move(notes)}};
   if (save.step() == saved_step_) {
     in_background([save] { save.renew(); });
@@ -172,7 +184,8 @@ bool Checkpointer::has_failed() const {
 
 void Checkpointer::in_background(std::function<void()> work) {
   std::promise<void> promise;
-  outcome_ = promise.get_future();
+  wait_for_work_in(root_);
+  latest_work_in(root_) = outcome_ = promise.get_future();
   thread_ = std::thread([work = std::move(work), promise = std::move(promise)]() mutable {
     try {
       work();

@@ -51,6 +51,7 @@ bool Transport::agree(const Statement& statement) {
 
 bool Transport::agree_in_stage(Statement statement) {
   if (size == 1) return statement.flag;
+  require(!alone_, "rank {} {} inside dist::together, whose work must not involve other ranks", rank, statement.call);
   require(!left_pipeline_, "rank {} {}, but an error has ended its part of a pipeline, where other stages may wait",
           rank, statement.call);
   if (Graph::capturing()) statement.subject += " while it captures a graph";
@@ -62,15 +63,26 @@ bool Transport::agree_in_stage(Statement statement) {
 /// A replay runs host code only at its start and at its cuts, so those are where a rank can stray.
 void Transport::agree_on_replays(const Statement& next) {
   const auto agreement = [this](Statement statement) {
-    return [self = shared_from_this(), statement = std::move(statement)] { self->agree_in_stage(statement); };
+    return [self = shared_from_this(), statement = std::move(statement)] {
+      self->agree_in_stage(statement);
+      ++self->graph_events_;
+    };
   };
   if (checked_cuts_.first != Graph::epoch()) {
     checked_cuts_ = {Graph::epoch(), 0};
+    ++graph_events_;
     Graph::before_replay(agreement({.call = "replays a graph", .subject = fmt::format(", number {}", next_number())}));
   }
   if (compare({.call = "counts its cuts", .flag = Graph::cuts() > checked_cuts_.second}, stage_))
     Graph::cut(agreement({.call = "replays a graph, in which it " + next.call}));
   checked_cuts_.second = Graph::cuts();
+}
+
+int64_t Transport::epoch() const { return 2 * graph_events_ + (Graph::capturing() ? 1 : 0); }
+
+void Transport::run_alone(const std::function<void()>& work) {
+  const Override alone(alone_, true);
+  work();
 }
 
 void Transport::run_apart(const std::vector<int>& stage, const std::function<void()>& work) {

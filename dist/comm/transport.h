@@ -31,6 +31,10 @@ class Transport : public std::enable_shared_from_this<Transport> {
   /// Runs `work`, in which each stage of a pipeline goes its own way. `stage` lists the ranks of this one.
   /// If it throws, so does every later agreement.
   void run_apart(const std::vector<int>& stage, const std::function<void()>& work);
+  /// Runs `work`, in which every agreement is refused.
+  void run_alone(const std::function<void()>& work);
+  /// Like Graph::epoch, but moved only by graphs that all ranks have.
+  int64_t epoch() const;
   /// Counts from 1, alike on all ranks, for telling things apart in statements.
   int64_t next_number() { return ++numbers_given_; }
 
@@ -59,6 +63,8 @@ class Transport : public std::enable_shared_from_this<Transport> {
 
   std::vector<int> stage_;  ///< empty unless the ranks are apart
   bool left_pipeline_ = false;
+  bool alone_ = false;
+  int64_t graph_events_ = 0;
   std::pair<int64_t, int64_t> checked_cuts_{-1, 0};  ///< a capture's epoch, and its cuts at the latest statement
   int64_t numbers_given_ = 0;
   /// In the order of making, which is the same on all their members.

@@ -1,4 +1,3 @@
-#include <quern/core/graph.h>
 #include <quern/core/raw.h>
 #include <quern/dist/fsdp/bucket.h>
 
@@ -6,7 +5,7 @@ namespace quern::dist {
 
 void Bucket::gather(bool insist) {
   const Tensor& kept = flat_.kept_values();
-  const std::pair now{flat_.version(), Graph::epoch()};
+  const std::pair now{flat_.version(), groups_.transport.epoch()};
   if (groups_.gather.size() > 1 && (now != gathered_at_ || (!kept && (insist || !whole_values_)))) {
     const StreamScope scope(groups_.gather.stream());
     const Tensor& shard = flat_.value_shard();
@@ -56,7 +55,7 @@ Tensor Bucket::close_gradients(bool last_microbatch) {
   flat_.bind_gradients({});
   if (!flat_.kept_gradients()) scatter_whole_gradient();
   // Other stages reach their last backward at other times, so a sum with them waits for the end of the step.
-  if (last_microbatch && groups_.stages.size() == 1) finish_gradients();
+  if (last_microbatch && !spans_stages()) finish_gradients();
   return std::exchange(whole_gradient_, {});
 }
 
@@ -80,7 +79,15 @@ void Bucket::finish_gradients() {
   const Tensor& shard = flat_.gradient_shard();
   if (flat_.kept_gradients() && groups_.reduce.size() > 1) groups_.reduce.reduce_scatter(flat_.kept_gradients(), shard);
   groups_.replicas.all_reduce(shard);
-  groups_.stages.all_reduce(shard);
+}
+
+void Bucket::sum_across_stages() {
+  if (sums_ != Sums::partial) {  // no backward of this stage came here, so it adds zeros
+    open_gradients();
+    close_gradients(false);
+  }
+  finish_gradients();
+  groups_.stages.all_reduce(flat_.gradient_shard());
 }
 
 }  // namespace quern::dist

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <quern/dist/comm/communicator.h>
+#include <quern/dist/comm/transport.h>
 #include <quern/nn/flat_parameters.h>
 
 namespace quern::dist {
@@ -11,6 +11,7 @@ struct BucketGroups {
   Communicator& reduce;    ///< the same ranks, on the stream of the reductions
   Communicator& replicas;  ///< those that hold this same shard, and see other samples
   Communicator& stages;    ///< those that hold it for other pipeline stages, as with tied embeddings
+  const Transport& transport;
 };
 
 /// Parameters that are gathered, and whose gradients are reduced, as one flat buffer.
@@ -28,8 +29,14 @@ class Bucket {
   Tensor close_gradients(bool last_microbatch);
   /// After a failed backward: sends nothing, since the other ranks may not.
   void abandon_gradients();
-  /// Starts the reductions that are still owed.
+  /// Starts the reductions that are still owed within this stage.
   void finish_gradients();
+
+  /// Whether other stages train it too. Then it holds one parameter.
+  bool spans_stages() const { return groups_.stages.size() > 1 && flat_.trainable(); }
+  const std::string& name() const { return flat_.parameters().front().name(); }
+  /// All those stages call it, once after their passes.
+  void sum_across_stages();
 
  private:
   enum class Sums : uint8_t {
@@ -45,7 +52,7 @@ class Bucket {
   BucketGroups groups_;
 
   Tensor whole_values_;
-  std::pair<int64_t, int64_t> gathered_at_{-1, -1};  ///< the parameters' version and the graph epoch
+  std::pair<int64_t, int64_t> gathered_at_{-1, -1};  ///< the parameters' version and the transport's epoch
 
   Tensor whole_gradient_;
   bool shard_has_sum_ = false;  ///< of earlier backwards, where the whole gradient is not kept

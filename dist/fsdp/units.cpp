@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include <quern/dist/fsdp/units.h>
 
@@ -59,6 +60,16 @@ void Units::finish_gradients() {
   being_reduced_.clear();
   forward_.end();
   backward_.end();
+}
+
+void Units::sum_across_stages() {
+  std::map<std::string, Bucket*> shared;  // by name, since a weight may have another unit on another stage
+  for (const auto& unit : units_) {
+    for (Bucket& bucket : unit->buckets) {
+      if (bucket.spans_stages()) shared[bucket.name()] = &bucket;
+    }
+  }
+  std::ranges::for_each(shared | std::views::values, &Bucket::sum_across_stages);
 }
 
 void Units::Walk::end() {

@@ -16,6 +16,7 @@ class Units {
   /// Add the root first, even with no buckets.
   void add(nn::ModuleBase& module, std::vector<Bucket> buckets);
   void finish_gradients();
+  void sum_across_stages();
 
   int64_t gathered() const;
   int64_t peak_gathered() const { return peak_gathered_; }

@@ -1,5 +1,6 @@
 #include <ranges>
 
+#include <quern/autograd/tape.h>
 #include <quern/core/raw.h>
 #include <quern/dist/comm/communicator.h>
 #include <quern/dist/fsdp/call_order.h>
@@ -76,6 +77,7 @@ void Executor::forward(const Task& task) {
       .samples = end - begin};
   const PassScope pass_scope(pass);
   const StreamScope stream_scope(stream_);
+  if (job_.scale) pass.tape = std::make_shared<Tape>();
 
   nn::Batch batch = part_of(task.microbatch);
   Flight flight;
@@ -98,6 +100,9 @@ void Executor::forward(const Task& task) {
     outbox_[{false, {task.chunk + 1, task.microbatch}}] = raw::contiguous(flight.output);
   }
   if (pass.auxiliary_loss) auxiliary_losses_[task] = pass.auxiliary_loss;
+  // Auxiliary losses need their backward even if the output wants none.
+  if (pass.auxiliary_loss && pass.tape && !wants_gradient(flight.output))
+    flight.output = pass.tape->add_op("end", {}, {flight.output}, [](const Tensors& /*dy*/, Slots /*dx*/) {}).front();
   if (job_.scale) flights_[task] = std::move(flight);
 }
 

@@ -31,7 +31,8 @@ Recipe laid_out(const dist::ShardOptions& shard) {
 /// Every weight and moment, whole, by global name.
 Weights state_of(const Training& training) {
   Weights state;
-  for (const auto& holding : dist::checkpoint::holdings_of(*training.model, training.optimizer.get())) {
+  for (const auto& holding :
+       dist::checkpoint::holdings_of(*training.model, training.optimizer.get(), training.layout->mesh().world())) {
     const nn::Shard& shard = holding.parameter.shard();
     const Tensor whole = Tensor::zeros({holding.parameter.shape().numel()});
     if (shard.counted) raw::copy(holding.values, raw::slice(whole, 0, shard.begin, shard.begin + shard.master.numel()));
@@ -233,6 +234,17 @@ TEST_F(Checkpoints, ATensorOfSeveralBlocksIsCheckedInEveryOne) {
     EXPECT_TRUE(fails_with("table does not match its checksum", load));
     on_one_rank(flip);
   }
+}
+
+TEST_F(Checkpoints, TwoSaversTakeTurnsInOneFolder) {
+  Training training(job(), decoder("llama"), adamw);
+  std::array savers{saver_of(training), saver_of(training)};
+  for (int64_t step = 1; step <= 3; ++step) {
+    train_to(step, training);
+    savers.at(step % 2).save();
+  }
+  savers[1].wait();
+  EXPECT_EQ(names(), (std::set<std::string>{"step-1", "step-2", "step-3"}));
 }
 
 TEST_F(Checkpoints, DamageIsNamedNeverLoadedAndNeverCostsAGoodSave) {

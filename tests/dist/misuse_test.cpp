@@ -114,6 +114,13 @@ TEST_F(MisuseOfRanks, ThatActAloneNamesWhatEachDid) {
       alone("starts all_reduce at the root", [&] { training.layout->sum_over_processes(Tensor::zeros({})); }),
       alone("finishes its gradients", [&] { training.layout->finish_gradients(); }),
       {"rank 0 assigns gain the values with hash", [&] { gain.assign(Tensor::full({10}, rank)); }},
+      {"inside dist::together", [&] { dist::together(job(), [&] { rank == 0 ? gain.full() : Tensor(); }); }},
+      {"gain is sharded over another World", [&] { dist::Checkpointer("unused", model, optimizer, dist::alone()); }},
+      {"rank 0 saves a checkpoint to b0, where rank 1 saves a checkpoint to b1",
+       [&] {
+         std::array<dist::Checkpointer, 2> both{{{"b0", model, optimizer, job()}, {"b1", model, optimizer, job()}}};
+         both.at(rank).save();
+       }},
       {"rank 0 saves to a0, where rank 1 saves to a1",
        [&] { dist::Checkpointer(fmt::format("a{}", rank), model, optimizer, job()); }},
       {"rank 1 calls all_gather of f32[2]", [&] { dist::all_gather(job(), Tensor::zeros({1 + rank})); }},
@@ -126,12 +133,15 @@ TEST_F(MisuseOfRanks, ThatMixUpTwoOfAKindNamesThem) {
   const std::array<Training, 2> twins{{{job(), two_layers, {}}, {job(), two_layers, {}}}};
   nn::Model& first = *twins[0].model;
   const Tensors losses{first(rows(4)), first(rows(4))};
+  const Tensor x = variable(Tensor::zeros({}));
+  const Tensors sums{dist::all_reduce(job(), x), dist::all_reduce(job(), x)};
   nn::Sgd second(first.parameters());
   expect_refused({
       {"for microbatch 0 of 1 in sharded model", [&] { (*twins.at(rank).model)(rows(4)); }},
       {"updates the weights in sharded model", [&] { twins.at(rank).optimizer->step(); }},
       {"rank 1 updates the weights with optimizer 2", [&] { (rank == 0 ? *twins[0].optimizer : second).step(); }},
       {"rank 1 runs the backward of the root for forward 2", [&] { backward(losses.at(rank)); }},
+      {"runs the backward of all_reduce of f32[] at the root, number", [&] { backward(sums.at(rank)); }},
   });
 }
 
@@ -170,12 +180,15 @@ TEST_F(MisuseOfRanks, ThatCallUnitsInAnotherOrderIsNoSilentlyWrongGradient) {
 TEST_F(MisuseOfRanks, InAPipelineSaysWhatIsWrong) {
   const MakeModel model = [] { return std::make_unique<Links>([](int) { return true; }); };
   const Training training(job(), model, {.shard = {.pp = 2}});
+  (*training.step)(rows(4));
   const nn::Batch own_width{Tensor::zeros({4, 1 + rank}), Tensor::zeros({4})};
   expect_refused({
       {"can be called only by a dist::Step", [&] { (*training.model)(rows(4)); }},
       {"rank 0 gives the model f32[4, 1], where rank 1 gives the model f32[4, 2]",
        [&] { (*training.step)(own_width); }},
       {"rank 0 gives its stage of the pipeline the targets", [&] { (*training.step)(rows(4, rank)); }},
+      {"rank 0 gives its stage of the pipeline the inputs",
+       [&] { training.step->evaluate({rows(4, rank).inputs, rows(4).targets}); }},
       {"is on other ranks: a link of a pipeline must name",
        [&] { sum(training.model->parameters()[rank == 0 ? 7 : 0]); }},
   });
@@ -184,6 +197,23 @@ TEST_F(MisuseOfRanks, InAPipelineSaysWhatIsWrong) {
 TEST_F(MisuseOfRanks, ALinkThatDoesNotNameItsBlockStillTrainsIt) {
   const MakeModel model = [] { return std::make_unique<Links>([](int link) { return link != 1; }); };
   EXPECT_TRUE(matches(train(job(), model, points, {.shard = {.pp = 2}, .step = {2}}), reference(model, points)));
+}
+
+TEST(Misuse, OfGradientsInAHookIsRefused) {
+  const auto in_hook = [](const dist::World& world, const std::function<void(const Training&)>& work) {
+    const Training training(world, two_layers, {.step = {}});
+    training.model->blocks()[1]->add_hooks({.post_backward = [&](nn::Call& /*call*/) { work(training); }});
+    for (int step = 0; step < 2; ++step) (*training.step)(rows(4));
+  };
+  const auto read = [](const Training& training) { training.model->parameters()[0].full_gradient(); };
+  expect_refused({
+      {"the gradient of gain cannot be read in the middle", [&] { in_hook(job(), read); }},
+      {"the gradient of gain cannot be read in the middle", [&] { in_hook(dist::alone(), read); }},
+      {"step cannot be called from a module or a hook",
+       [&] { in_hook(dist::alone(), [](const Training& training) { training.optimizer->step(); }); }},
+      {"zero_grad cannot be called",
+       [&] { in_hook(dist::alone(), [](const Training& training) { training.optimizer->zero_grad(); }); }},
+  });
 }
 
 TEST(Misuse, OfAStepSaysWhatIsWrong) {
@@ -201,7 +231,17 @@ TEST(Misuse, OfAStepSaysWhatIsWrong) {
     the_model ? doomed.model.reset() : doomed.optimizer.reset();
     (*doomed.step)(rows(4));
   };
+  const auto go_back_after_a_replay = [] {
+    const Training replayed(dist::alone(), two_layers, {.step = {}});
+    for (int step = 0; step < 2; ++step) (*replayed.step)(rows(4));
+    const Tensor loss = (*replayed.model)(rows(4));
+    (*replayed.step)(rows(4));
+    backward(loss);
+  };
   expect_refused({
+      {"was overwritten after the forward pass", go_back_after_a_replay},
+      {"the batch's f32[4, 10] wants a gradient",
+       [&] { (*training.step)({variable(rows(4).inputs), rows(4).targets}); }},
       {"has been destroyed", [&] { outlive(true); }},
       {"has been destroyed", [&] { outlive(false); }},
       {"already has memory", [&] { dist::fully_shard(model, job()); }},

@@ -1,3 +1,7 @@
+#include <ranges>
+
+#include <quern/autograd/tape.h>
+
 #include "models.h"
 
 namespace quern::testing {
@@ -34,6 +38,46 @@ TEST(Pipeline, TrainsBehindAFrozenFirstStage) {
   };
   EXPECT_TRUE(
       matches(train(job(), model, tokens, {.shard = {.pp = job().size()}, .step = {3}}), reference(model, tokens)));
+}
+
+/// A link for each entry of `calls`, which runs that one of four layers; with `names_all`, each claims them all.
+class Wired final : public nn::Chain {
+ public:
+  using After = std::function<Tensor(const Tensor&)>;
+
+  Wired(const std::vector<int>& calls, bool names_all, const After& after) {
+    const List<Layer> row = add_list<Layer>("layers", 4);
+    for (const auto& [link, layer] : std::views::enumerate(calls)) {
+      const auto run = [=, first = link == 0, last = link + 1 == std::ssize(calls), &own = row[layer].get()](
+                           const Tensor& x, const nn::Batch& batch) {
+        const Tensor y = own(first ? batch.inputs : x);
+        return last ? sum(pow(y - batch.targets, 2)) * 0.05 : after(y);
+      };
+      add_link({run, names_all ? blocks() : std::vector<ModuleBase*>{&row[layer].get()}});
+    }
+    declare_capturable();
+  }
+
+  Shape link_shape(const nn::Batch& batch) const override { return batch.inputs.shape(); }
+};
+
+TEST(Pipeline, MatchesOneRankWhereAStageHasNoGradientForAWeightOrItsOutput) {
+  const Wired::After keep = [](const Tensor& y) { return y; };
+  const Wired::After judge_and_cut = [](const Tensor& y) {
+    add_auxiliary_loss(mean(y * y));
+    return detach(y);
+  };
+  const std::map<std::string, MakeModel> models{
+      {"named but not called", [&] { return std::make_unique<Wired>(std::vector{0, 1, 2, 3}, true, keep); }},
+      {"shared and detached", [] { return std::make_unique<Wired>(std::vector{0, 1, 1, 0}, false, detach); }},
+      {"auxiliary losses", [&] { return std::make_unique<Wired>(std::vector{0, 1, 2, 3}, false, judge_and_cut); }}};
+  const int pp = job().size() == 4 ? 2 : job().size();
+  for (const auto& [name, model] : models) {
+    for (const dist::Strategy strategy : all_strategies) {
+      const Recipe recipe{.shard = {.strategy = strategy, .pp = pp}, .step = {.microbatches = 2}};
+      EXPECT_TRUE(matches(train(job(), model, points, recipe), reference(model, points))) << name;
+    }
+  }
 }
 
 TEST(Pipeline, RefusesMoreStagesThanLinksAndAModelThatIsNoChain) {

@@ -43,6 +43,53 @@ TEST(Step, TheFirstAdamWStepMovesWeightsByTheRateWithGraphsOnOrOff) {
   }
 }
 
+TEST(Step, ShowsEachGradientBeforeItsUpdateAlsoInReplays) {
+  std::vector<float> shown;
+  std::optional<Training> training;
+  const auto show = [&] {
+    training->model->parameters()[0].full_gradient().when_ready(
+        [&](std::span<const float> g) { shown.assign_range(g); });
+  };
+  training.emplace(job(), [] { return layers(2); }, Recipe{.step = {.microbatches = 2, .before_update = show}});
+  const nn::Parameter gain = training->model->parameters()[0];
+  for (int64_t step = 1; step <= 4; ++step) {
+    const Tensor before = gain.full();
+    training->train_on(points(step));
+    const Tensor fall = before - gain.full();
+    synchronize(default_device());
+    EXPECT_TRUE(close(shown, (fall / 0.1).values(), 1e-4)) << step;
+  }
+}
+
+TEST(Step, GivesAVariableInTheModelTheSameGradientInReplays) {
+  const auto gradients = [](GraphMode graph) {
+    const Tensor gate = variable(Tensor::full({}, 1));
+    const MakeModel model = [&] {
+      auto made = layers(1);
+      made->predict = [&, inner = made->predict](const Tensor& x) { return inner(x) * gate; };
+      return made;
+    };
+    const Training training(dist::alone(), model, {.step = {.graph = graph}});
+    std::vector<float> seen;
+    for (int64_t step = 1; step <= 6; ++step) {
+      training.train_on(points(step));
+      seen.push_back(gradient(gate).item());
+      if (step % 2 == 1) clear_gradient(gate);
+    }
+    return seen;
+  };
+  EXPECT_EQ(gradients(GraphMode::step), gradients(GraphMode::none));
+}
+
+TEST(Step, OfOneRankAloneLeavesTheShardedModelInStep) {
+  const MakeModel model = [] { return layers(2); };
+  const Training sharded(job(), model, {.shard = {.strategy = dist::Strategy::optim}});
+  const Training aside(dist::alone(), model, {.step = {}});
+  const double loss = sharded.step->evaluate(sharded.share_of(points(1))).loss;
+  for (int64_t step = 1; job().rank() == 0 && step <= 3; ++step) aside.train_on(points(step));
+  EXPECT_EQ(sharded.step->evaluate(sharded.share_of(points(1))).loss, loss);
+}
+
 TEST(Step, AllRanksSkipAnUpdateThatIsNotFiniteOnOneAndGiveUpAfterTen) {
   const nn::Batch poisoned = points(2);
   raw::fill(raw::slice(poisoned.targets, 0, samples - 1, samples), std::numeric_limits<double>::infinity());

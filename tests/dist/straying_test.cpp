@@ -73,7 +73,7 @@ TEST_F(Straying, AtSpreadExperts) {
       {"rank 0 starts all_to_all in module experts, where rank 1 returns from the root", [&] { run(skip); }},
       {"in module experts with f32[7, 10], where rank 1 starts all_to_all in module experts with f32[3, 10]",
        [&] { run(fewer); }},
-      {"rank 0 starts all_to_all in module experts, where rank 1 starts", [&] { run(discard); }},
+      {"rank 0 starts all_to_all in module experts, where rank 1", [&] { run(discard); }},
   });
 }
 

@@ -39,11 +39,24 @@ TEST_F(TrainerTest, AValidationLossThatIsNotFiniteIsNeverTheBest) {
   EXPECT_EQ(reporter.best().step, 3);
 }
 
+TEST_F(TrainerTest, AStepIsTimedFromTheEndOfTheOneBeforeHoweverLateItIsNoticed) {
+  const Trainer trainer(check_setup(words, world), world);
+  Reporter reporter(trainer, {});
+  const auto step_ms = [&](std::chrono::milliseconds end) {
+    reporter.count({});
+    const StepMetrics metrics = reporter.measure({}, Reporter::Clock::time_point(end));
+    reporter.log(metrics);
+    return metrics.step_ms;
+  };
+  step_ms(std::chrono::milliseconds(100));
+  EXPECT_DOUBLE_EQ(step_ms(std::chrono::milliseconds(350)), 250);
+}
+
 TEST_F(TrainerTest, AnAuxiliaryLossIsLoggedWithoutExpertsToo) {
   const Trainer trainer(check_setup(words, world), world);
-  const Reporter reporter(trainer, {});
-  EXPECT_EQ(reporter.measure({.auxiliary_loss = 0.5}).aux_loss, 0.5);
-  EXPECT_EQ(reporter.measure({}).aux_loss, std::nullopt);
+  Reporter reporter(trainer, {});
+  EXPECT_EQ(reporter.measure({.auxiliary_loss = 0.5}, Reporter::Clock::now()).aux_loss, 0.5);
+  EXPECT_EQ(reporter.measure({}, Reporter::Clock::now()).aux_loss, std::nullopt);
 }
 
 }  // namespace

@@ -44,11 +44,11 @@ void Reporter::count(const dist::StepReport& report) {
     note(fmt::format("step {}: the gradient is not finite, so all ranks skip this update", report.update.step));
 }
 
-StepMetrics Reporter::measure(const dist::StepReport& report) const {
+StepMetrics Reporter::measure(const dist::StepReport& report, Clock::time_point ended) {
+  ended_ = ended;
   const Config& config = trainer_.config();
   const int64_t tokens = config.training.global_batch_size * config.data.seq_len;
-  const double seconds =
-      std::chrono::duration<double>(Clock::now() - since_).count() / static_cast<double>(steps_since_);
+  const double seconds = std::chrono::duration<double>(ended - since_).count() / static_cast<double>(steps_since_);
   StepMetrics metrics{.step = report.update.step,
                       .tokens = report.update.step * tokens,
                       .loss = report.loss,
@@ -72,7 +72,7 @@ void Reporter::log(const StepMetrics& metrics) {
   if (progress_) progress_->step(metrics);
   latest_ = metrics;
   if (metrics.val_loss.value_or(NAN) < best_.val_loss.value_or(INFINITY)) best_ = metrics;
-  since_ = Clock::now();
+  since_ = metrics.val_loss ? Clock::now() : ended_;
   steps_since_ = 0;
 }
 

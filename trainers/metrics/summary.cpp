@@ -7,6 +7,7 @@ namespace {
 std::string rounded(int64_t count) {
   const auto value = static_cast<double>(count);
   if (count >= 1'000'000'000) return fmt::format("{:.2f}B", value / 1e9);
+  if (count < 1000) return std::to_string(count);
   return count >= 1'000'000 ? fmt::format("{:.1f}M", value / 1e6) : fmt::format("{:.1f}k", value / 1e3);
 }
 
@@ -22,7 +23,7 @@ std::string describe_model(const Trainer& trainer) {
     trained += parameter.trainable() ? parameter.shape().numel() : 0;
   }
   const nn::DecoderConfig& config = trainer.config().model.decoder;
-  std::string shape = fmt::format("{} layers", trainer.model().blocks().size());
+  std::string shape = counted(std::ssize(trainer.model().blocks()), "layer");
   if (trainer.decoder() != nullptr) shape += fmt::format(" of width {}", config.width);
   if (config.experts > 0) shape += fmt::format(", {} experts", config.experts);
   return fmt::format("{} parameters{}, {}, vocabulary {}", rounded(all),
@@ -41,7 +42,7 @@ std::string describe_data(const Dataset& dataset) {
 
 std::string describe_batch(const Trainer& trainer) {
   const Config& config = trainer.config();
-  return fmt::format("{} steps of {} x {} tokens; a rank takes {} in {}", trainer.dataset().steps,
+  return fmt::format("{} of {} x {} tokens; a rank takes {} in {}", counted(trainer.dataset().steps, "step"),
                      config.training.global_batch_size, config.data.seq_len, counted(trainer.samples(), "sample"),
                      counted(trainer.microbatches(), "microbatch", "es"));
 }
