@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <quern/autograd/function.h>
+#include <quern/autograd/reads.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/storage.h>
 
@@ -21,7 +22,7 @@ bool loses_gradient(const Tensors& inputs) {
   return (current_pass().records || current_pass().will_recompute) && std::ranges::any_of(inputs, is_traced);
 }
 
-void run_checked(const Backward& backward, const Tensor& dy, Slots dx) {
+void run_checked(const MultiBackward& backward, const Tensors& dy, Slots dx) {
   std::vector<int64_t> before;
   for (const GradientSlot* slot : dx) before.push_back(slot != nullptr ? slot->contributions() : 0);
   const auto postponed = [] { return current_pass().postponed ? current_pass().postponed->size() : 0; };
@@ -59,15 +60,19 @@ bool will_record(const Tensors& inputs) {
 }
 
 Tensor record(const char* op, const Tensors& inputs, const Tensor& output, Backward backward) {
-  auto single = [backward = std::move(backward)](const Tensors& dy, Slots dx) {
-    run_checked(backward, dy.front(), dx);
-  };
+  require(backward != nullptr, "{}: its backward function is empty", op);
+  auto single = [backward = std::move(backward)](const Tensors& dy, Slots dx) { backward(dy.front(), dx); };
   return record(op, inputs, Tensors{output}, std::move(single)).front();
 }
 
 Tensors record(const char* op, const Tensors& inputs, const Tensors& outputs, MultiBackward backward) {
+  require(backward != nullptr, "{}: its backward function is empty", op);
   for (const Tensor& output : outputs) require_detached(op, inputs, output);
-  if (will_record(inputs)) return Tape::current()->add_op(op, inputs, outputs, std::move(backward));
+  if (Reads* reads = current_pass().reads) reads->see(op, inputs, outputs);
+  if (will_record(inputs)) {
+    auto checked = [backward = std::move(backward)](const Tensors& dy, Slots dx) { run_checked(backward, dy, dx); };
+    return Tape::current()->add_op(op, inputs, outputs, std::move(checked));
+  }
   const Origin origin{.tape = loses_gradient(inputs) ? Tape::unrecorded() : nullptr};
   Tensors results;
   for (const Tensor& output : outputs)

@@ -32,7 +32,7 @@ class Slots : public std::span<GradientSlot* const> {
 
 /// It must give a gradient to every input that wants one.
 using Backward = std::function<void(const Tensor& dy, Slots dx)>;
-/// The gradient of an output that nothing used is absent.
+/// So must this, though the gradient of an output that nothing used is absent.
 using MultiBackward = std::function<void(const Tensors& dy, Slots dx)>;
 
 /// A tensor kept for backward. Capture tensors in a backward function only through this.

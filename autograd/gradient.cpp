@@ -1,5 +1,6 @@
 #include <quern/autograd/gradient.h>
 #include <quern/autograd/ops/checks.h>
+#include <quern/autograd/pass.h>
 #include <quern/core/kernels/elementwise.h>
 #include <quern/core/raw.h>
 
@@ -28,7 +29,18 @@ std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer) {
   return slot;
 }
 
+std::shared_ptr<GradientSlot> GradientSlot::of_variable(const Tensor& x) {
+  // It always adds to its sum, since a graph cannot ask whether there is one yet.
+  auto slot = of_leaf(Tensor::zeros(x.shape(), x.dtype(), x.device()));
+  slot->written_ = slot->is_variable_ = true;
+  return slot;
+}
+
 void GradientSlot::note_contribution() {
+  require(!is_variable_ || !current_pass().may_repeat,
+          "the variable {} would get its gradient again if this step were repeated, as one with spread experts may be; "
+          "make it a parameter",
+          value_);
   written_ = true;
   ++contributions_;
 }
@@ -107,10 +119,7 @@ Tensor GradientSlot::take() {
 
 Tensor variable(const Tensor& x) {
   require_floating("variable", x);
-  // It always adds to its sum, since a graph cannot ask whether there is one yet.
-  const auto slot = GradientSlot::of_leaf(Tensor::zeros(x.shape(), x.dtype(), x.device()));
-  slot->set_written(true);
-  return x.with_origin({.slot = slot});
+  return x.with_origin({.slot = GradientSlot::of_variable(x)});
 }
 
 Tensor gradient(const Tensor& variable) {

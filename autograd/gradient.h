@@ -18,6 +18,8 @@ class GradientSlot {
   static std::shared_ptr<GradientSlot> of_result(const Tensor& result);
   /// For a leaf. Contributions are summed in `buffer`.
   static std::shared_ptr<GradientSlot> of_leaf(const Tensor& buffer);
+  /// A leaf with a buffer of its own.
+  static std::shared_ptr<GradientSlot> of_variable(const Tensor& x);
 
   void add(const Tensor& gradient);
   /// Lets a kernel add its contribution as it makes it. `out` has the slot's dtype.
@@ -51,6 +53,7 @@ class GradientSlot {
   DType dtype_ = DType::f32;
   Device device_ = Device::cpu;
   bool leaf_ = false;
+  bool is_variable_ = false;
   bool written_ = false;
   int64_t contributions_ = 0;
 };

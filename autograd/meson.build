@@ -25,6 +25,7 @@ autograd_lib = library(
     'products/precision.cpp',
     'products/projection.cpp',
     'random.cpp',
+    'reads.cpp',
     'recompute.cpp',
     'tape.cpp',
   ),

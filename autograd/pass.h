@@ -35,6 +35,7 @@ struct Frame {
 };
 
 struct Fp8Weights;
+class Reads;
 
 /// How the ops of a pass trade precision and time for speed and memory.
 struct Economy {
@@ -48,6 +49,8 @@ struct Pass {
   bool recomputing = false;
   bool will_recompute = false;  ///< this is the first run of a region, which is not recorded
   bool records = true;          ///< whether ops go on the tape
+  bool may_repeat = false;      ///< its step may be cancelled and run again, which only parameters' gradients forget
+  Reads* reads = nullptr;       ///< in either run of a recomputed region
   Economy economy;
   Microbatch microbatch;
   Tensor step;            ///< a counter on the device that varies random draws from one replay to the next

@@ -1,3 +1,4 @@
+#include <quern/autograd/reads.h>
 #include <quern/autograd/recompute.h>
 #include <quern/autograd/tape.h>
 
@@ -11,9 +12,11 @@ struct Region {
   Pass pass;
   std::vector<std::pair<Saved, std::shared_ptr<GradientSlot>>> inputs;
   std::shared_ptr<Tensors> output_gradients;
+  Reads reads;
 
   void operator()(const Tensors& /*dy*/, Slots /*dx*/) {
     const auto tape = pass.tape = std::make_shared<Tape>();
+    pass.reads = &reads;
     {
       const Tensors gradients = std::move(*output_gradients);
       Tensors arguments;
@@ -37,6 +40,7 @@ struct Region {
 }  // namespace
 
 Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs) {
+  require(function != nullptr, "recompute: the function is empty");
   const Pass& pass = current_pass();
   if (!pass.records) return function(inputs);
 
@@ -51,8 +55,10 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   {
     const NoGrad no_grad;
     const Override first_run(current_pass().will_recompute, true);
+    const Override watch(current_pass().reads, &region.reads);
     outputs = function(inputs);
   }
+  region.reads.end_first_run();
   region.function = std::move(function);
   const auto gradients = region.output_gradients = std::make_shared<Tensors>(outputs.size());
   // The function may use parameters or add an auxiliary loss, so it runs again whatever its inputs want and its outputs

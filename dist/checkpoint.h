@@ -2,6 +2,7 @@
 // by their global names, so any layout reads what any other wrote.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <functional>
 #include <future>
@@ -108,11 +109,13 @@ class Checkpointer {
   bool has_failed() const;
 
  private:
+  void require_alive() const;
   void in_background(std::function<void()> work);
 
   std::filesystem::path root_;
   nn::ModuleBase& model_;
   nn::Optimizer& optimizer_;
+  std::array<std::weak_ptr<const void>, 2> lifetimes_{model_.lifetime(), optimizer_.lifetime()};
   World world_;
   Channel& channel_;
   std::shared_ptr<const CheckpointerOptions> options_;

@@ -58,11 +58,12 @@ void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Plac
   // they all lay it out alike.
   using Kind = std::tuple<std::string, bool, bool>;
   std::vector<std::map<Kind, std::vector<const ParameterPlan*>>> kinds(plan.units.size());
-  nn::Parameters states;
   for (const ParameterPlan& entry : plan.parameters) {
     const nn::Parameter& parameter = entry.parameter;
     if (parameter.is_state()) {
-      states.push_back(parameter);
+      // Its module changes it only on the stages that run it.
+      const bool counted = mesh.index({Axis::stage}) == *entry.stages.begin() && mesh.index(Mesh::data_axes()) == 0;
+      nn::place_whole({parameter}, placement, store, counted);
     } else if (!entry.here) {
       const nn::FlatParameters elsewhere({parameter}, placement, {.absent = true}, store);
     } else {
@@ -71,7 +72,6 @@ void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Plac
       kinds[entry.unit][{shared ? parameter.name() : "", entry.spread, parameter.trainable()}].push_back(&entry);
     }
   }
-  nn::place_whole(states, placement, store, /*counted=*/mesh.world().rank() == 0);
 
   for (size_t unit = 0; unit < plan.units.size(); ++unit) {
     std::vector<Bucket> buckets;

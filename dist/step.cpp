@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <limits>
+#include <ranges>
+#include <set>
 
 #include <quern/core/raw.h>
 #include <quern/dist/expert_parallel.h>
@@ -22,6 +24,13 @@ std::shared_ptr<ShardedModel> layout_of(nn::Model& model, const nn::Optimizer& o
   return std::make_shared<ShardedModel>(alone(optimizer.state().device()), ShardOptions());
 }
 
+nn::Parameters trained_by_others(nn::Model& model, const nn::Optimizer& optimizer) {
+  const auto own = optimizer.parameters() | std::views::transform(&nn::Parameter::name) | std::ranges::to<std::set>();
+  nn::Parameters others = model.parameters();
+  std::erase_if(others, [&](const nn::Parameter& each) { return !each.trainable() || own.contains(each.name()); });
+  return others;
+}
+
 }  // namespace
 
 StepReport StepResult::read() const {
@@ -40,9 +49,10 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
       optimizer_(optimizer),
       options_(options),
       layout_(layout_of(model, optimizer)),
+      others_(trained_by_others(model, optimizer)),
       balancer_(model),
       fp8_(nn::Fp8::of(model)),
-      choice_(choose_graph_mode(model, options.graph)) {
+      choice_(choose_graph()) {
   require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
 }
 
@@ -112,6 +122,12 @@ void Step::require_same_samples(const nn::Batch& batch) const {
 
 // Eager, or by graph
 
+GraphChoice Step::choose_graph() const {
+  if (!options_.before_update || options_.graph == GraphMode::none) return choose_graph_mode(model_, options_.graph);
+  require(options_.graph == GraphMode::automatic, "Step: before_update runs on the host, and so not in a graph");
+  return {GraphMode::none, "before_update runs on the host"};
+}
+
 Step::Signature Step::signature_of(const nn::Batch& batch) const {
   const ExpertParallel* experts = layout_->expert_parallel();
   Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0,
@@ -128,8 +144,9 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
 }
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
-  choice_ = choose_graph_mode(model_, options_.graph);
-  for (const nn::Parameter& parameter : optimizer_.parameters()) parameter.clear_gradient();
+  choice_ = choose_graph();
+  std::ranges::for_each(optimizer_.parameters(), &nn::Parameter::clear_gradient);
+  std::ranges::for_each(others_, &nn::Parameter::clear_gradient);
   Signature signature = signature_of(batch);
   const bool is_eager = signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none;
   // If one rank is, all are: a replay runs no host code, and so has no calls to compare.
@@ -145,6 +162,7 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
   layout_->call_order().run([&] { graph_.value().replay(); });
   std::ranges::for_each(optimizer_.parameters(), &nn::Parameter::mark_updated);
+  std::ranges::for_each(others_, &nn::Parameter::mark_gradient_present);
   return graph_outputs_;
 }
 
@@ -197,17 +215,19 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
   ExpertParallel* experts = layout_->expert_parallel();
   const auto bounded = experts != nullptr ? experts->bound(options_.overlap) : nullptr;
 
+  balancer_.forget();
   const Tensor scale = 1 / clamp(count_targets(batch), 1, std::numeric_limits<float>::max());
-  const Executor::Job job{.batch = batch,
-                          .microbatches = options_.microbatches,
-                          .paired = options_.overlap && experts != nullptr,
-                          .pass = {.step = optimizer_.steps(), .frames = {{.key = options_.seed}}},
-                          .scale = scale};
+  const Executor::Job job{
+      .batch = batch,
+      .microbatches = options_.microbatches,
+      .paired = options_.overlap && experts != nullptr,
+      .pass = {.may_repeat = experts != nullptr, .step = optimizer_.steps(), .frames = {{.key = options_.seed}}},
+      .scale = scale};
   const auto [loss, auxiliary] = Executor::run(model_, *layout_, job);
 
   layout_->sum_across_stages();
   layout_->finish_gradients();
-  if (options_.before_update) options_.before_update();
+  std::ranges::for_each(others_, &nn::Parameter::settle_gradient);
   Outputs outputs{.sums = stack({loss * scale, auxiliary})};
   layout_->sum_over_processes(outputs.sums);
   Tensor overflowed;
@@ -215,6 +235,7 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
     outputs.excess = experts->excess();
     overflowed = relu(max(outputs.excess, 0));
   }
+  if (options_.before_update && !(overflowed && overflowed.item() > 0)) options_.before_update();
   optimizer_.step(overflowed);
   if (!balancer_.empty()) outputs.max_load = balancer_.finish_step(optimizer_.applied());
   if (fp8_ != nullptr) fp8_->finish_step(optimizer_.applied());

@@ -20,8 +20,7 @@ struct StepOptions {
   bool overlap = true;       ///< where experts are spread, hide their all-to-all under another microbatch
   GraphMode graph = GraphMode::automatic;
   uint64_t seed = 0;  ///< of dropout and other draws
-  /// Runs when the gradients are complete, as the place for `full_gradient`. Unless graphs are off it is captured, so
-  /// it reads values with `when_ready`. It runs again if the step does, for want of room for experts.
+  /// Runs once the gradients are complete, as the place for `full_gradient`. It rules out graphs.
   std::function<void()> before_update;
 };
 
@@ -65,6 +64,7 @@ class Step {
 
   /// `batch` is this rank's share of the samples: the same number on all ranks, and the same samples on all stages.
   /// Stages compare theirs, which waits for the tensors to exist.
+  /// All gradients start from zero, and those that the optimizer does not take are left for another.
   /// Ten skipped updates in a row are an error.
   StepResult operator()(const nn::Batch& batch);
   /// Over all ranks, without dropout or gradients. It waits for the device.
@@ -92,6 +92,7 @@ class Step {
 
   nn::Batch checked(const char* action, const nn::Batch& batch) const;
   void require_same_samples(const nn::Batch& batch) const;
+  GraphChoice choose_graph() const;
   Signature signature_of(const nn::Batch& batch) const;
   Outputs attempt(const nn::Batch& batch);
   void capture(const nn::Batch& batch);
@@ -104,6 +105,7 @@ class Step {
   std::array<std::weak_ptr<const void>, 2> lifetimes_{model_.lifetime(), optimizer_.lifetime()};
   StepOptions options_;
   std::shared_ptr<ShardedModel> layout_;
+  nn::Parameters others_;  ///< trainable, but not by this optimizer
   nn::Balancer balancer_;
   nn::Fp8* fp8_;
   GraphChoice choice_;

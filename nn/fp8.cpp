@@ -87,6 +87,8 @@ void Fp8::drop_copies() const {
 }
 
 void Fp8::finish_step(const Tensor& applied) {
+  require(applied && applied.numel() == 1 && applied.dtype() == DType::i32,
+          "Fp8: finish_step takes Optimizer::applied, not {}", applied);
   scales_.store().announce("finishes a step of FP8", {});
   scales_.store().max_over_processes(scales_);
   kernels::advance_scales(applied, scales_);

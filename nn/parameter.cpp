@@ -7,6 +7,15 @@
 #include <quern/nn/parameter.h>
 
 namespace quern::nn {
+namespace {
+
+void require_no_replay(const char* action, const Parameter& parameter) {
+  require(!Graph::replaying(),
+          "a hook cannot {} {} between the pieces of a graph; do that between steps, or run without graphs", action,
+          parameter.name());
+}
+
+}  // namespace
 
 Parameter::Parameter(std::string name, const Shape& shape, const Init& init)
     : state_(std::make_shared<State>(State{std::move(name), shape, init})) {
@@ -56,9 +65,10 @@ Tensor Parameter::full() const {
 
 Tensor Parameter::full_gradient() const {
   require(trainable(), "parameter {} is frozen, and has no gradient", name());
-  require(!Graph::replaying() && (store().is_whole() || !current_pass().tape),
-          "the gradient of {} cannot be read in the middle of a sharded pass or of a replay; do that after backward, "
-          "or in StepOptions::before_update",
+  require_no_replay("read the gradient of", *this);
+  require(store().is_whole() || !current_pass().tape,
+          "the gradient of {} is not reduced in the middle of a pass; read it after backward, or in "
+          "StepOptions::before_update",
           name());
   store().announce(fmt::format("calls full_gradient() of {}", name()), {});
   store().finish_gradients();
@@ -67,6 +77,7 @@ Tensor Parameter::full_gradient() const {
 }
 
 void Parameter::assign(const Tensor& whole) const {
+  require_no_replay("assign to", *this);
   std::vector<std::string> values;
   // A capture has no values to compare, and repeats what an eager run has done.
   if (whole && !store().is_whole() && !Graph::capturing())

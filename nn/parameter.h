@@ -71,8 +71,9 @@ class Parameter {
   Tensor value() const;
   operator Tensor() const { return value(); }  // NOLINT(google-explicit-constructor)
 
-  /// Copies of the whole f32 master and gradient. On a sharded model, all processes must call these together, and
-  /// not ask for the gradient inside a pass.
+  /// Copies of the whole f32 master and gradient, which autograd takes for constants. The gradient is zero once an
+  /// optimizer has stepped. On a sharded model, all processes must call these together, and not ask for the gradient
+  /// inside a pass.
   Tensor full() const;
   Tensor full_gradient() const;
   /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values,
@@ -89,6 +90,8 @@ class Parameter {
   void settle_gradient() const;
   /// The next backward starts from zero.
   void clear_gradient() const;
+  /// Says that a graph has left a gradient in the shard.
+  void mark_gradient_present() const { slot().set_written(true); }
   /// Tells autograd and gathered copies that the shard has changed.
   void mark_updated() const;
   /// The same after setting it from outside, which `assignments` counts.

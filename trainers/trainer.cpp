@@ -90,7 +90,10 @@ nn::Batch Trainer::batch_of(std::optional<Prefetcher>& prefetcher, const Samples
   return {on_device(host.inputs), on_device(host.targets), on_device(host.positions)};
 }
 
-dist::StepResult Trainer::step(int64_t number) { return step_(batch_of(train_batches_, dataset().train, number - 1)); }
+dist::StepResult Trainer::step(int64_t number) {
+  require(number > 0, "Trainer: steps count from 1, so there is no step {}", number);
+  return step_(batch_of(train_batches_, dataset().train, number - 1));
+}
 
 std::optional<double> Trainer::validation_loss(const std::function<bool()>& gives_up) {
   const std::optional<Samples>& source = dataset().validation;

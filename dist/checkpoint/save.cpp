@@ -91,6 +91,9 @@ Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& 
       channel_(open_channel(world, root_)),
       options_(std::make_shared<CheckpointerOptions>(std::move(options))),
       snapshot_(std::make_shared<Snapshot>(holdings_of(model, &optimizer, world), world.device())) {
+  require(
+      world.size() == 1 || !optimizer.parameters().front().store().is_whole(),
+      "Checkpointer: each rank has a model of its own; pass it to dist::fully_shard, or save it with dist::alone()");
   require(options_->keep_last > 0, "Checkpointer: keep_last cannot be {}", options_->keep_last);
   for (const auto& [name, text] : options_->files) {
     require(is_file_name(name) && name != index_name && !name.starts_with("rank-"),
@@ -120,6 +123,7 @@ Checkpointer::~Checkpointer() {
 }
 
 Search Checkpointer::resume(bool fresh_moments) {
+  require_alive();
   if (saved_step_) wait();
   const Search search = use_newest_checkpoint(root_, world_, [&](const Checkpoint& checkpoint) {
     checkpoint.load(model_, world_, {&optimizer_, fresh_moments});
@@ -133,6 +137,7 @@ Search Checkpointer::resume(bool fresh_moments) {
 }
 
 void Checkpointer::save(std::optional<double> score, Texts notes) {
+  require_alive();
   world_.agree({"saves a checkpoint to " + root_.string()});
   prepare();
   wait();
@@ -180,6 +185,11 @@ bool Checkpointer::has_failed() const {
   } catch (const std::exception&) {
     return true;
   }
+}
+
+void Checkpointer::require_alive() const {
+  require(!lifetimes_[0].expired() && !lifetimes_[1].expired(),
+          "Checkpointer: its model or its optimizer has been destroyed");
 }
 
 void Checkpointer::in_background(std::function<void()> work) {

@@ -1,6 +1,7 @@
 // MPI's default error handler ends the job with a message, so no return code is checked here.
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 
 #include <quern/build_options.h>
@@ -21,6 +22,8 @@ class MpiTransport final : public Transport {
     MPI_Finalized(&finalized);
     require(finalized == 0, "dist::init: the job has ended; keep a World alive for as long as it is needed");
     leave_default_binding();
+    // With its fast boxes, Open MPI 6.0.0rc2 never finishes some collectives between the ranks of a host.
+    if (OMPI_MAJOR_VERSION == 6) setenv("OMPI_MCA_btl_sm_fbox_max", "0", /*overwrite=*/0);
     int level = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
     require(level == MPI_THREAD_MULTIPLE, "this MPI does not support MPI_THREAD_MULTIPLE");

@@ -8,7 +8,7 @@
 
 namespace quern::nn {
 
-Balancer::Balancer(ModuleBase& model) : store_(model.store()) {
+Balancer::Balancer(ModuleBase& model) : model_alive_(model.lifetime()), store_(model.store()) {
   require(store_ != nullptr,
           "Balancer: the model has no memory yet; pass it to dist::fully_shard or nn::initialize first");
   std::vector<float> experts;
@@ -38,12 +38,17 @@ Tensor Balancer::row_of(const Tensor& table, int64_t router) const {
   return raw::slice(raw::slice(table, 0, router, router + 1), 1, 0, routers_[router]->experts());
 }
 
+void Balancer::forget() const {
+  if (counts_) raw::fill(counts_, 0);
+}
+
 Tensor Balancer::finish_step(const Tensor& applied) {
+  require(!model_alive_.expired(), "Balancer: its model has been destroyed");
   require(!empty(), "Balancer: the model has no router");
   store_->announce("finishes a step of a Balancer", {});
   store_->sum_over_processes(counts_);
   const Tensor counts = cast(counts_, DType::f32);
-  raw::fill(counts_, 0);
+  forget();
 
   // Both are E times their value for one expert, which keeps them whole numbers, so that clamping gives a sign.
   const Tensor loads = counts * experts_;

@@ -20,6 +20,8 @@ class Balancer {
   /// True for a model without routers, for which there is nothing to call.
   bool empty() const { return routers_.empty(); }
 
+  /// Starts counting afresh.
+  void forget() const;
   /// Sums the step's counts over all processes, moves the biases where `applied` (see Optimizer::applied) is not 0,
   /// and starts counting afresh. Gives the largest load of any expert relative to an even one, as an f32 scalar.
   Tensor finish_step(const Tensor& applied);
@@ -27,6 +29,7 @@ class Balancer {
  private:
   Tensor row_of(const Tensor& table, int64_t router) const;
 
+  std::weak_ptr<const void> model_alive_;
   std::shared_ptr<Store> store_;
   std::vector<Router*> routers_;
   std::vector<HookHandle> hooks_;

@@ -5,6 +5,7 @@
 #include <quern/autograd/recompute.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/graph.h>
+#include <quern/core/raw.h>
 #include <quern/core/runtime/counting.h>
 
 #include "misuse.h"
@@ -174,7 +175,8 @@ TEST(Misuse, OfACustomFunctionNamesIt) {
       {"backward of mine: input 0 wants a gradient and got none", with([](auto&, Slots) {})},
       {"backward of mine: *: shapes [2] and [3]", with([](auto& dy, Slots) { dy* ones({3}); })},
       {"backward of mine: backward cannot start inside", with([&](auto&, Slots) { backward(sum(x)); })},
-      {"mine: its output f32[2] is on the tape already", [&] { record("mine", {ones({2})}, x * 2, Backward()); }},
+      {"mine: its output f32[2] is on the tape already",
+       [&] { record("mine", {ones({2})}, x * 2, [](const Tensor&, Slots) {}); }},
       {"check_gradients: the function gives f32[2]",
        [] { check_gradients([](auto& in) { return detach(in[0]); }, {ones({2})}); }},
       {"max_elements, 0, must be above 0", [&] { check_gradients(same, {x}, {.max_elements = 0}); }},
@@ -195,6 +197,41 @@ TEST(Misuse, OfATensorThatLeftARecomputedRegionOnTheSideIsNoSilentZero) {
   const Tensor again = recompute(region, {x})[0];
   backward(sum(again) + sum(detach(side)));
   EXPECT_EQ(gradient(x).values(), (std::vector<float>{2, 2}));
+}
+
+TEST(Misuse, OfWhatARecomputedRegionReadsIsNoWrongGradient) {
+  const Tensor x = variable(Tensor::full({2}, 3));
+  const Tensor factor = Tensor::full({2}, 2);
+  const auto changed_after = [&](const std::function<Tensor(const Tensor&)>& body) {
+    const Tensor y = recompute([&](const Tensors& in) { return Tensors{body(in[0])}; }, {x})[0];
+    raw::fill(factor, 7);
+    backward(sum(y));
+  };
+  const auto by_reference = [&] {
+    Tensor h = x;
+    h = recompute([&](const Tensors& /*none*/) { return Tensors{h * h}; }, {})[0];
+    backward(sum(h));
+  };
+  const auto forget_an_input = [&] {
+    const auto first_only = [](const Tensors& dy, Slots dx) { dx[0]->add(dy[0]); };
+    backward(sum(record("pair", {x, variable(factor)}, Tensors{detach(x), factor}, first_only)[0]));
+  };
+  expect_refused({
+      {"f32[2], or what it is made of, was overwritten",
+       [&] { changed_after([&](const Tensor& h) { return h * factor; }); }},
+      {"was overwritten after the first run", [&] { changed_after([&](const Tensor& h) { return h * exp(factor); }); }},
+      {"uses f32[2], which its first run did not", by_reference},
+      {"backward of pair: input 1 wants a gradient and got none", forget_an_input},
+      {"recompute: the function is empty", [&] { recompute({}, {x}); }},
+      {"own: its backward function is empty", [&] { record("own", {x}, factor, Backward()); }},
+  });
+
+  clear_gradient(x);
+  changed_after([&](const Tensor& h) {
+    raw::copy(factor + detach(h), factor);  // a statistic, on which no gradient depends
+    return h * h;
+  });
+  EXPECT_EQ(gradient(x).values(), (std::vector<float>{6, 6}));
 }
 
 TEST(Misuse, OfTensorsInACallbackIsNoDeadlock) {

@@ -57,6 +57,20 @@ TEST_F(SpreadExperts, MatchOneRankAtEveryEp) {
   }
 }
 
+TEST_F(SpreadExperts, RefuseAVariableWhoseGradientARepeatedStepWouldDouble) {
+  const Training training(job(), own_mixture(1, 0), {.shard = {.ep = 2}});
+  const Tensor gate = variable(Tensor::full({}, 1));
+  training.model->add_hooks({.post_forward = [&](nn::Call& call) { call.outputs[0] = call.outputs[0] * gate; }});
+  EXPECT_TRUE(fails_with("the variable f32[] would get its gradient again", [&] { training.train_on(points(1)); }));
+}
+
+TEST_F(SpreadExperts, ShowOnlyTheGradientsOfTheAttemptThatFits) {
+  int64_t shown = 0;
+  train(job(), own_mixture(1, 10), points,
+        {.shard = {.ep = 2}, .step = {.before_update = [&] { ++shown; }}, .steps = 2});
+  EXPECT_EQ(shown, 2);
+}
+
 TEST_F(SpreadExperts, MatchOneRankWithSharedExpertsAndBalancingByBias) {
   const MakeModel model =
       decoder("deepseek_v3", R"("n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,

@@ -199,6 +199,16 @@ TEST_F(MisuseOfRanks, ALinkThatDoesNotNameItsBlockStillTrainsIt) {
   EXPECT_TRUE(matches(train(job(), model, points, {.shard = {.pp = 2}, .step = {2}}), reference(model, points)));
 }
 
+TEST_F(MisuseOfRanks, OfACheckpointerSaysWhatIsWrong) {
+  Training own(dist::alone(), two_layers, {});
+  dist::Checkpointer outliving("unused", *own.model, *own.optimizer, dist::alone());
+  EXPECT_TRUE(fails_with("each rank has a model of its own",
+                         [&] { dist::Checkpointer("unused", *own.model, *own.optimizer, job()); }));
+  own.optimizer.reset();
+  expect_refused(
+      {{"has been destroyed", [&] { outliving.save(); }}, {"has been destroyed", [&] { outliving.resume(); }}});
+}
+
 TEST(Misuse, OfGradientsInAHookIsRefused) {
   const auto in_hook = [](const dist::World& world, const std::function<void(const Training&)>& work) {
     const Training training(world, two_layers, {.step = {}});
@@ -207,8 +217,13 @@ TEST(Misuse, OfGradientsInAHookIsRefused) {
   };
   const auto read = [](const Training& training) { training.model->parameters()[0].full_gradient(); };
   expect_refused({
-      {"the gradient of gain cannot be read in the middle", [&] { in_hook(job(), read); }},
-      {"the gradient of gain cannot be read in the middle", [&] { in_hook(dist::alone(), read); }},
+      {"the gradient of gain is not reduced", [&] { in_hook(dist::modelled_world(0, 2, {}), read); }},
+      {"cannot read the gradient of gain between the pieces", [&] { in_hook(dist::alone(), read); }},
+      {"cannot assign to gain between the pieces",
+       [&] {
+         in_hook(dist::alone(),
+                 [](const Training& training) { training.model->parameters()[0].assign(Tensor::zeros({10})); });
+       }},
       {"step cannot be called from a module or a hook",
        [&] { in_hook(dist::alone(), [](const Training& training) { training.optimizer->step(); }); }},
       {"zero_grad cannot be called",
@@ -239,6 +254,8 @@ TEST(Misuse, OfAStepSaysWhatIsWrong) {
     backward(loss);
   };
   expect_refused({
+      {"before_update runs on the host",
+       [&] { dist::Step(model, *training.optimizer, {.graph = dist::GraphMode::step, .before_update = [] {}}); }},
       {"was overwritten after the forward pass", go_back_after_a_replay},
       {"the batch's f32[4, 10] wants a gradient",
        [&] { (*training.step)({variable(rows(4).inputs), rows(4).targets}); }},

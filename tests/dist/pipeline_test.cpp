@@ -1,6 +1,7 @@
 #include <ranges>
 
 #include <quern/autograd/tape.h>
+#include <quern/core/raw.h>
 
 #include "models.h"
 
@@ -78,6 +79,19 @@ TEST(Pipeline, MatchesOneRankWhereAStageHasNoGradientForAWeightOrItsOutput) {
       EXPECT_TRUE(matches(train(job(), model, points, recipe), reference(model, points))) << name;
     }
   }
+}
+
+TEST(Pipeline, TakesAStateFromTheStageThatRunsItsModule) {
+  nn::Parameter calls;
+  const MakeModel model = [&] {
+    auto made = std::make_unique<Wired>(std::vector{0, 1, 2, 3}, false, [](const Tensor& y) { return y; });
+    calls = made->blocks()[3]->add_state("calls", {1}, nn::Init::constant(0));
+    made->blocks()[3]->add_hooks({.pre_forward = [&](nn::Call& /*call*/) { raw::add_to(calls, Tensor::full({}, 1)); }});
+    return made;
+  };
+  const Training training(job(), model, {.shard = {.pp = job().size()}, .step = {.microbatches = 3}});
+  training.train_on(points(1));
+  EXPECT_EQ(calls.full().item(), 3);
 }
 
 TEST(Pipeline, RefusesMoreStagesThanLinksAndAModelThatIsNoChain) {

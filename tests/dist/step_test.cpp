@@ -43,22 +43,38 @@ TEST(Step, TheFirstAdamWStepMovesWeightsByTheRateWithGraphsOnOrOff) {
   }
 }
 
-TEST(Step, ShowsEachGradientBeforeItsUpdateAlsoInReplays) {
+TEST(Step, ShowsEachGradientBeforeItsUpdate) {
   std::vector<float> shown;
   std::optional<Training> training;
-  const auto show = [&] {
-    training->model->parameters()[0].full_gradient().when_ready(
-        [&](std::span<const float> g) { shown.assign_range(g); });
-  };
+  const auto show = [&] { shown = training->model->parameters()[0].full_gradient().values(); };
   training.emplace(job(), [] { return layers(2); }, Recipe{.step = {.microbatches = 2, .before_update = show}});
   const nn::Parameter gain = training->model->parameters()[0];
   for (int64_t step = 1; step <= 4; ++step) {
     const Tensor before = gain.full();
     training->train_on(points(step));
     const Tensor fall = before - gain.full();
-    synchronize(default_device());
     EXPECT_TRUE(close(shown, (fall / 0.1).values(), 1e-4)) << step;
   }
+}
+
+TEST(Step, LeavesASecondOptimizerItsGradientsAlsoInReplays) {
+  const MakeModel model = [] { return layers(2); };
+  const Training training(job(), model, {});
+  const nn::Parameters all = training.model->parameters();
+  nn::Sgd first({all.begin(), all.begin() + 2}, {.lr = 0.1});
+  nn::Sgd second({all.begin() + 2, all.end()}, {.lr = 0.1});
+  dist::Step step(*training.model, first, {.graph = GraphMode::step});
+  for (int64_t n = 1; n <= 4; ++n) {
+    step(training.share_of(points(n)));
+    second.step();
+  }
+  EXPECT_TRUE(matches(weights_of(*training.model), reference(model, points).last));
+}
+
+TEST(Step, CountsNoTokensOfOtherPassesInItsLoads) {
+  const Training busy(dist::alone(), mixture(), {});
+  (*busy.model)(tokens(2));
+  EXPECT_EQ(busy.train_on(tokens(1)).max_load, Training(dist::alone(), mixture(), {}).train_on(tokens(1)).max_load);
 }
 
 TEST(Step, GivesAVariableInTheModelTheSameGradientInReplays) {

@@ -280,7 +280,7 @@ TEST_F(Hooks, NotDeclaredCapturableRunOnEveryReplayWithFreshValues) {
     graph.replay();
   }
   EXPECT_EQ(seen, (Floats{3, 15, 14, 70, 30, 150, 140, 700}));
-  EXPECT_EQ(gradient(x).item(), 2100);
+  EXPECT_EQ(gradient(x).item(), 210 + 2100);
 }
 
 TEST_F(Hooks, RemovedAfterACaptureStopFiringInItsReplaysAndBreakNoPair) {

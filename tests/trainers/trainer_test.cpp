@@ -44,7 +44,7 @@ TEST_F(TrainerTest, AStepIsTimedFromTheEndOfTheOneBeforeHoweverLateItIsNoticed) 
   Reporter reporter(trainer, {});
   const auto step_ms = [&](std::chrono::milliseconds end) {
     reporter.count({});
-    const StepMetrics metrics = reporter.measure({}, Reporter::Clock::time_point(end));
+    const StepMetrics metrics = reporter.measure({.update = {.step = end.count()}}, Reporter::Clock::time_point(end));
     reporter.log(metrics);
     return metrics.step_ms;
   };
