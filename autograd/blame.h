@@ -15,7 +15,7 @@ auto blaming(const char* op, std::string_view module, const auto& work) {
   } catch (const Error& error) {
     if (typeid(error) != typeid(Error)) throw;
     const std::string_view message = error.what();
-    const bool adds_module = !module.empty() && message.find(" (in module ") == std::string_view::npos;
+    const bool adds_module = !module.empty() && message.rfind(" (in module ") == std::string_view::npos;
     fail("{}{}{}", op != nullptr ? fmt::format("backward of {}: ", op) : "", message,
          adds_module ? fmt::format(" (in module {})", module) : "");
   }

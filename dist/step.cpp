@@ -235,7 +235,7 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
     outputs.excess = experts->excess();
     overflowed = relu(max(outputs.excess, 0));
   }
-  if (options_.before_update && !(overflowed && overflowed.item() > 0)) options_.before_update();
+  if (options_.before_update && (!overflowed || overflowed.item() == 0)) options_.before_update();
   optimizer_.step(overflowed);
   if (!balancer_.empty()) outputs.max_load = balancer_.finish_step(optimizer_.applied());
   if (fp8_ != nullptr) fp8_->finish_step(optimizer_.applied());
