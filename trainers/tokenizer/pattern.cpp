@@ -72,6 +72,7 @@ Pattern Pattern::regex(std::string_view source) {
   pattern.code_ = compile(translate_regex(source, false));
   pattern.recent_code_ = compile(translate_regex(source, true));
   pattern.local_ = is_known_local(source);
+  pattern.knows_unicode_17_ = source == any_digit;
   return pattern;
 }
 
@@ -87,9 +88,11 @@ Pattern Pattern::read(const Node& node) {
 }
 
 Pattern::Search::Search(const Pattern& pattern, std::string_view text)
-    : literal_(pattern.literal_),
-      code_(pattern.code_ && has_recent_characters(text) ? pattern.recent_code_.get() : pattern.code_.get()),
-      text_(text) {}
+    : literal_(pattern.literal_), code_(pattern.code_.get()), text_(text) {
+  if (code_ == nullptr || !has_recent_characters(text)) return;
+  code_ = pattern.recent_code_.get();
+  if (!pattern.knows_unicode_17_) text_ = stand_in_ = as_of_unicode_16(text);
+}
 
 std::optional<ByteRange> Pattern::Search::next() {
   std::optional<ByteRange> match = find();

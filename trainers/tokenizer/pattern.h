@@ -28,6 +28,9 @@ class Pattern {
   class Search {
    public:
     Search(const Pattern& pattern, std::string_view text);
+    Search(const Search&) = delete;
+    Search& operator=(const Search&) = delete;
+
     std::optional<ByteRange> next();
 
    private:
@@ -35,6 +38,7 @@ class Pattern {
 
     std::string_view literal_;
     const pcre2_real_code_8* code_;
+    std::string stand_in_;
     std::string_view text_;
     size_t from_ = 0;
     bool after_match_ = false;
@@ -45,6 +49,7 @@ class Pattern {
   std::shared_ptr<const pcre2_real_code_8> code_;
   std::shared_ptr<const pcre2_real_code_8> recent_code_;  ///< slower, for text that `has_recent_characters`
   bool local_ = false;
+  bool knows_unicode_17_ = false;
 };
 
 /// The same regex for PCRE2. With `recent`, its categories also list the characters that PCRE2 may not know.

@@ -39,6 +39,14 @@ constexpr std::pair<std::string_view, std::string_view> added_in_15_and_16[] = {
     {"Cf", "13439-1343F"},
 };
 
+/// U+0295 is old, but changed its category.
+constexpr std::string_view added_in_17 =
+    "295 88F C5C CDC 1ACF-1ADD 1AE0-1AEB 20C1 2B96 A7CE-A7CF A7D2 A7D4 A7F1 FBC3-FBD2 FD90-FD91 FDC8-FDCE "
+    "10940-10959 10EC5-10EC7 10ED0-10ED8 10EFA-10EFB 11B60-11B67 11DB0-11DDB 11DE0-11DE9 16EA0-16EB8 16EBB-16ED3 "
+    "16FF2-16FF6 187F8-187FF 18D09-18D1E 18D80-18DF2 1CCFA-1CCFC 1CEBA-1CED0 1CEE0-1CEF0 1E6C0-1E6DE 1E6E0-1E6F5 "
+    "1E6FE-1E6FF 1F6D8 1F777-1F77A 1F8D0-1F8D8 1FA54-1FA57 1FA8A 1FA8E 1FAC8 1FACD 1FAEA 1FAEF 1FBFA 2B73A-2B73F "
+    "2CEA2-2CEAD 323B0-33479";
+
 constexpr std::string_view normalized_since_10 =
     "7FD 898-89F 8CA-8D3 9FE C3C D3B-D3C EBA 1715 1ABF-1ACE 1DF6-1DFA 32FF A7F2-A7F4 A82C AB69 10781-10785 "
     "10787-107B0 107B2-107BA 10D24-10D27 10EAB-10EAC 10F46-10F50 10F82-10F85 11070 1133B 1145E 11839-1183A 11938 "
@@ -69,14 +77,12 @@ void for_each_range(std::string_view ranges, const auto& visit) {
 
 class CharacterSet {
  public:
-  /// The recent characters, and `more`.
-  explicit CharacterSet(std::string_view more = {}) {
-    const auto add = [&](uint32_t first, uint32_t last) {
+  CharacterSet& add(std::string_view ranges) {
+    for_each_range(ranges, [&](uint32_t first, uint32_t last) {
       if (last >= members_.size()) members_.resize(last + 1);
       for (uint32_t code = first; code <= last; ++code) members_[code] = true;
-    };
-    for (const auto& [category, ranges] : added_in_15_and_16) for_each_range(ranges, add);
-    for_each_range(more, add);
+    });
+    return *this;
   }
 
   bool has(char32_t code) const { return code < members_.size() && members_[code]; }
@@ -85,12 +91,18 @@ class CharacterSet {
   std::vector<bool> members_;
 };
 
+CharacterSet added_since_15() {
+  CharacterSet set;
+  for (const auto& [category, ranges] : added_in_15_and_16) set.add(ranges);
+  return set.add(added_in_17);
+}
+
 }  // namespace
 
 bool has_recent_characters(std::string_view text) {
-  static const CharacterSet recent;
+  static const CharacterSet recent = added_since_15();
   for (size_t at = 0; at < text.size(); ++at) {
-    if (byte_of(text[at]) >= 0xE0 && recent.has(character_at(text, at).code)) return true;
+    if (byte_of(text[at]) >= 0xCA && recent.has(character_at(text, at).code)) return true;
   }
   return false;
 }
@@ -106,8 +118,19 @@ std::string recent_characters(std::string_view category) {
   return members;
 }
 
+std::string as_of_unicode_16(std::string_view text) {
+  static const CharacterSet newer = CharacterSet().add(added_in_17);
+  std::string result;
+  for (size_t at = 0; at < text.size();) {
+    const auto [code, size] = character_at(text, at);
+    append(result, !newer.has(code) ? code : size == 2 ? 0x296 : size == 3 ? 0x2FE0 : 0x50000);
+    at += size;
+  }
+  return result;
+}
+
 bool escapes_normalization(char32_t code) {
-  static const CharacterSet unknown(normalized_since_10);
+  static const CharacterSet unknown = added_since_15().add(normalized_since_10);
   return unknown.has(code);
 }
 
