@@ -36,7 +36,7 @@ TEST_F(Routing, TopKIsAStableSortOfEachRow) {
     Ints expected;
     for (int64_t row = 0; row < rows; ++row) {
       Ints order(width);
-      std::iota(order.begin(), order.end(), 0);
+      std::ranges::iota(order, 0);
       std::ranges::stable_sort(order, std::greater(), [&, at = row * width](int32_t i) { return values[at + i]; });
       expected.insert(expected.end(), order.begin(), order.begin() + k);
     }

@@ -271,6 +271,7 @@ std::vector<KernelCase> kernel_cases() {
       {"layer_norm_widest", with(norm, 3, NormSpec::max_width, true)},
       {"rope_6", with(rope, 5, 6, false)},
       {"rope_64", with(rope, 67, 64, false)},
+      {"rope_100", with(rope, 9, 100, false)},
       {"rope_norm_6", with(rope, 5, 6, true)},
       {"rope_norm_80", with(rope, 9, 80, true)},
       {"rope_norm_128", with(rope, 541, 128, true)},

@@ -14,7 +14,7 @@ using Views = StressedTest;
 
 Tensor counting(const Shape& shape) {
   Floats values(shape.numel());
-  std::iota(values.begin(), values.end(), 0.F);
+  std::ranges::iota(values, 0);
   return Tensor::from(values, shape);
 }
 

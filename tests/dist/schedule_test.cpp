@@ -38,7 +38,7 @@ testing::AssertionResult reports(const ScheduleSpec& spec, const Schedules& sche
   try {
     simulate(spec, schedules);
   } catch (const Error& error) {
-    if (std::string(error.what()).find(fault) != std::string::npos) return testing::AssertionSuccess();
+    if (std::string(error.what()).contains(fault)) return testing::AssertionSuccess();
     return testing::AssertionFailure() << error.what();
   }
   return testing::AssertionFailure() << "the simulator found no fault";
@@ -67,7 +67,7 @@ void expect_textbook_figures(const ScheduleSpec& spec) {
 
 TEST(Schedule, EverySpecFinishesWithTheTextbookBubbleAndMemory) {
   Counts counts(20);
-  std::iota(counts.begin(), counts.end(), 1);
+  std::ranges::iota(counts, 1);
   counts.insert(counts.end(), {61, 128});
   for (int stages = 1; stages <= 8; ++stages) {
     for (int virtual_stages = 1; virtual_stages <= (stages == 1 ? 1 : 4); ++virtual_stages) {

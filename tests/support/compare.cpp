@@ -53,7 +53,7 @@ AssertionResult fails_with(std::string_view text, const std::function<void()>& a
   try {
     action();
   } catch (const Error& error) {
-    if (std::string_view(error.what()).find(text) != std::string_view::npos) return AssertionSuccess();
+    if (std::string_view(error.what()).contains(text)) return AssertionSuccess();
     return AssertionFailure() << "the message was: " << error.what();
   }
   return AssertionFailure() << "nothing was thrown";

@@ -34,7 +34,8 @@ std::vector<Key> keys_of(Config& config);
 
 /// "data" and "seq_len" for "data.seq_len". A path without a dot has no section.
 inline std::string section_of(const std::string& path) {
-  return path.substr(0, path.find('.') == std::string::npos ? 0 : path.rfind('.'));
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string::npos ? 0 : dot);
 }
 inline std::string name_of(const std::string& path) { return path.substr(path.rfind('.') + 1); }
 

@@ -14,7 +14,7 @@ void Windows::read(int64_t index, std::optional<uint64_t> epoch_key, const Row& 
     stream_->read(start, row.inputs, row.positions);
   } else {
     stream_->read(start, row.inputs);
-    std::iota(row.positions.begin(), row.positions.end(), 0);
+    std::ranges::iota(row.positions, 0);
   }
   std::ranges::copy(row.inputs.subspan(1), row.targets.begin());
   stream_->read(start + length_, row.targets.last(1));

@@ -33,7 +33,7 @@ class Running {
   bool prints(const std::string& text) {
     for (std::string line; !(line = next_line()).empty();) {
       output_ += line;
-      if (line.find(text) != std::string::npos) return true;
+      if (line.contains(text)) return true;
     }
     return false;
   }

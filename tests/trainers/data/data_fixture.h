@@ -36,7 +36,7 @@ class DataTest : public InScratchFolder {
 
   static void write_counting(const std::string& path, size_t count, uint16_t first = 0) {
     std::vector<uint16_t> tokens(count);
-    std::iota(tokens.begin(), tokens.end(), first);
+    std::ranges::iota(tokens, first);
     write_tokens(path, tokens);
   }
   /// Each token is its own position.

@@ -160,7 +160,7 @@ TEST(Tokenizer, StreamsWholeCharacters) {
 
 TEST(Tokenizer, BytesAreTheirOwnIdsAlsoAfterAnExport) {
   Ids ids(256);
-  std::iota(ids.begin(), ids.end(), 0);
+  std::ranges::iota(ids, 0);
   for (const Tokenizer& tokenizer : {Tokenizer::bytes(), Tokenizer::parse(Tokenizer::bytes().files())}) {
     EXPECT_EQ(ids_of(tokenizer, std::string(ids.begin(), ids.end()), Specials::with), ids);
     EXPECT_EQ(tokenizer.vocab_size(), 256);

@@ -17,8 +17,7 @@ using namespace tokenizing;
 std::string strip(std::string_view text, const Value& characters, bool left, bool right) {
   const auto goes = [&](size_t at) {
     const auto [code, size] = character_at(text, at);
-    if (const auto* set = characters.get_if<std::string>())
-      return set->find(text.substr(at, size)) != std::string::npos;
+    if (const auto* set = characters.get_if<std::string>()) return set->contains(text.substr(at, size));
     return is_space(code) || (code >= 0x1C && code <= 0x1F);  // Python also counts the ASCII separators
   };
   while (left && !text.empty() && goes(0)) text.remove_prefix(character_at(text, 0).size);

@@ -76,7 +76,7 @@ Value Value::slice(const Value& start, const Value& stop, const Value& step) con
 }
 
 bool Value::contains(const Value& part) const {
-  if (const auto* text = get_if<std::string>()) return text->find(part.as<std::string>()) != std::string::npos;
+  if (const auto* text = get_if<std::string>()) return text->contains(part.as<std::string>());
   if (const auto* object = get_if<Object>()) return object->contains(part.text());
   return std::ranges::contains(items(), part);
 }
