@@ -16,10 +16,18 @@ void require_detached(const char* op, const Tensors& inputs, const Tensor& outpu
           op, output);
 }
 
-/// Whether an op that is not recorded would have been, but for a recomputed region.
-bool loses_gradient(const Tensors& inputs) {
-  const auto is_traced = [](const Tensor& x) { return wants_gradient(x) || x.origin().tape; };
-  return (current_pass().records || current_pass().will_recompute) && std::ranges::any_of(inputs, is_traced);
+/// For the results of an op that is not recorded: why a backward must not take them for constants, if it must not.
+std::shared_ptr<Tape> refusal_after(const Tensors& inputs) {
+  if (!current_pass().records && !current_pass().will_recompute) return nullptr;
+  for (const Tensor& x : inputs) {
+    if (wants_gradient(x)) {
+      return Tape::refusing(
+          "a tensor that left a recomputed module or region other than as its result, and so has no gradient; return "
+          "it, pass it to add_auxiliary_loss, or detach it");
+    }
+    if (x.origin().tape) return x.origin().tape;
+  }
+  return nullptr;
 }
 
 void run_checked(const MultiBackward& backward, const Tensors& dy, Slots dx) {
@@ -73,7 +81,7 @@ Tensors record(const char* op, const Tensors& inputs, const Tensors& outputs, Mu
     auto checked = [backward = std::move(backward)](const Tensors& dy, Slots dx) { run_checked(backward, dy, dx); };
     return Tape::current()->add_op(op, inputs, outputs, std::move(checked));
   }
-  const Origin origin{.tape = loses_gradient(inputs) ? Tape::unrecorded() : nullptr};
+  const Origin origin{.tape = refusal_after(inputs)};
   Tensors results;
   for (const Tensor& output : outputs)
     results.push_back(output.with_origin(is_floating(output.dtype()) ? origin : Origin()));

@@ -5,6 +5,7 @@ autograd_lib = library(
     'experts/grouping.cpp',
     'experts/mlp.cpp',
     'experts/ranks.cpp',
+    'first_result.cpp',
     'function.cpp',
     'fused/attention.cpp',
     'fused/cross_entropy.cpp',

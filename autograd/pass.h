@@ -77,6 +77,7 @@ class PassScope {
 /// Nothing goes on the tape while this lives.
 class NoGrad {
   Override<bool> records_{current_pass().records, false};
+  Override<bool> will_recompute_{current_pass().will_recompute, false};
 };
 
 /// No tape and no dropout while this lives.

@@ -1,3 +1,4 @@
+#include <quern/autograd/first_result.h>
 #include <quern/autograd/reads.h>
 #include <quern/autograd/recompute.h>
 #include <quern/autograd/tape.h>
@@ -13,6 +14,7 @@ struct Region {
   std::vector<std::pair<Saved, std::shared_ptr<GradientSlot>>> inputs;
   std::shared_ptr<Tensors> output_gradients;
   Reads reads;
+  std::vector<FirstResult> results;
 
   void operator()(const Tensors& /*dy*/, Slots /*dx*/) {
     const auto tape = pass.tape = std::make_shared<Tape>();
@@ -26,8 +28,9 @@ struct Region {
       require(outputs.size() == gradients.size(), "there were {} outputs the first time, and {} the second",
               gradients.size(), outputs.size());
       for (size_t i = 0; i < outputs.size(); ++i) {
-        if (!gradients[i] || !wants_gradient(outputs[i])) continue;
-        outputs[i].origin().slot->add(gradients[i]);
+        if (!gradients[i]) continue;
+        results[i].require_same(outputs[i]);
+        if (wants_gradient(outputs[i])) outputs[i].origin().slot->add(gradients[i]);
         tape->depend_on(outputs[i].origin().tape);
       }
     }
@@ -59,6 +62,7 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
     outputs = function(inputs);
   }
   region.reads.end_first_run();
+  for (const Tensor& output : outputs) region.results.emplace_back(output);
   region.function = std::move(function);
   const auto gradients = region.output_gradients = std::make_shared<Tensors>(outputs.size());
   // The function may use parameters or add an auxiliary loss, so it runs again whatever its inputs want and its outputs

@@ -12,6 +12,7 @@ namespace quern {
 namespace {
 
 std::atomic<int64_t> tapes_made = 0;
+std::atomic<int64_t> backwards_started = 0;
 
 void leave_all(std::vector<std::shared_ptr<Tape::Range>>& ranges) {
   if (ranges.empty()) return;
@@ -36,11 +37,9 @@ Tape::~Tape() {
 
 std::shared_ptr<Tape> Tape::current() { return current_pass().tape ? current_pass().tape : std::make_shared<Tape>(); }
 
-std::shared_ptr<Tape> Tape::unrecorded() {
+std::shared_ptr<Tape> Tape::refusing(std::string why) {
   const auto tape = std::make_shared<Tape>();
-  tape->refusal_ =
-      "backward reached a tensor that left a recomputed module or region other than as its result, and so has no "
-      "gradient; return it, pass it to add_auxiliary_loss, or detach it";
+  tape->refusal_ = std::move(why);
   return tape;
 }
 
@@ -78,10 +77,10 @@ void Tape::Op::run() const {
 }
 
 void Tape::run_backward() {
-  if (refusal_ != nullptr) fail("{}", refusal_);
-  refusal_ =
-      "backward has already passed through this computation and released it; add the losses up and call backward "
-      "once, or detach what is carried over";
+  require(refusal_.empty(), "backward reached {}", refusal_);
+  require(!std::exchange(is_spent_, true),
+          "backward has already passed through this computation and released it; add the losses up and call backward "
+          "once, or detach what is carried over");
   Pass& pass = current_pass();
   const NoGrad no_grad;
   const Override microbatch(pass.microbatch, microbatch_);
@@ -113,6 +112,7 @@ void backward(const Tensors& outputs, const Tensors& gradients) {
   require(!current_pass().tape, "backward cannot start inside a module call or another backward");
   require(std::ranges::any_of(outputs, wants_gradient),
           "backward: the loss depends on no variable or trainable parameter, or was computed under NoGrad");
+  ++backwards_started;
 
   std::map<int64_t, std::shared_ptr<Tape>> waiting;
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -126,6 +126,8 @@ void backward(const Tensors& outputs, const Tensors& gradients) {
     for (const auto& earlier : newest->take_dependencies()) waiting.emplace(earlier->serial(), earlier);
   }
 }
+
+int64_t backward_count() { return backwards_started; }
 
 void add_auxiliary_loss(const Tensor& loss) {
   require(loss && loss.numel() == 1, "add_auxiliary_loss: the loss must be one value, not {}", loss);

@@ -30,8 +30,9 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   /// That of the module call in progress, or else a new one.
   static std::shared_ptr<Tape> current();
-  /// Stands for the first run of a recomputed region. A backward that reaches it fails.
-  static std::shared_ptr<Tape> unrecorded();
+  /// For a tensor that may be expected to have a gradient, and has none. A backward that reaches it fails, saying
+  /// `why`.
+  static std::shared_ptr<Tape> refusing(std::string why);
 
   /// An op with no outputs always runs; any other only if a gradient has reached one of them.
   Tensors add_op(const char* name, const Tensors& inputs, const Tensors& outputs, MultiBackward backward);
@@ -66,13 +67,16 @@ class Tape : public std::enable_shared_from_this<Tape> {
   std::vector<std::shared_ptr<Tape>> dependencies_;
   Microbatch microbatch_;
   int64_t serial_;
-  const char* refusal_ = nullptr;  ///< why backward cannot run
+  std::string refusal_;  ///< why backward cannot run
+  bool is_spent_ = false;
 };
 
 /// Adds the gradient of `loss`, one value, to every variable and parameter that it was computed from.
 void backward(const Tensor& loss);
 /// The same, starting from the given gradient of each output.
 void backward(const Tensors& outputs, const Tensors& gradients);
+/// How many this process has started.
+int64_t backward_count();
 
 /// Adds to the step's loss from inside a module, without passing it up. `loss` is one value, a mean over this
 /// microbatch's samples; it is weighted by the microbatch's share of the step.

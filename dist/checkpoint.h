@@ -2,7 +2,6 @@
 // by their global names, so any layout reads what any other wrote.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <functional>
 #include <future>
@@ -14,6 +13,7 @@
 #include <vector>
 
 #include <quern/dist/world.h>
+#include <quern/nn/borrowed.h>
 #include <quern/nn/module.h>
 #include <quern/nn/optimizer.h>
 
@@ -109,13 +109,11 @@ class Checkpointer {
   bool has_failed() const;
 
  private:
-  void require_alive() const;
   void in_background(std::function<void()> work);
 
   std::filesystem::path root_;
-  nn::ModuleBase& model_;
-  nn::Optimizer& optimizer_;
-  std::array<std::weak_ptr<const void>, 2> lifetimes_{model_.lifetime(), optimizer_.lifetime()};
+  nn::Borrowed<nn::ModuleBase> model_;
+  nn::Borrowed<nn::Optimizer> optimizer_;
   World world_;
   Channel& channel_;
   std::shared_ptr<const CheckpointerOptions> options_;

@@ -45,14 +45,14 @@ void StepResult::when_done(std::function<void()> callback) const {
 }
 
 Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& options)
-    : model_(model),
-      optimizer_(optimizer),
+    : model_(model, "the model of a Step"),
+      optimizer_(optimizer, "the optimizer of a Step"),
       options_(options),
       layout_(layout_of(model, optimizer)),
       others_(trained_by_others(model, optimizer)),
       balancer_(model),
       fp8_(nn::Fp8::of(model)),
-      choice_(choose_graph()) {
+      choice_(choose_graph_mode(model, options.graph)) {
   require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
 }
 
@@ -72,7 +72,7 @@ StepResult Step::operator()(const nn::Batch& batch) {
   }
 
   const StepResult result(raw::clone(outputs.sums), outputs.max_load ? raw::clone(outputs.max_load) : Tensor(),
-                          raw::clone(optimizer_.state()));
+                          raw::clone(optimizer_->state()));
   // Reading the step before keeps the host at most one step ahead, and the device busy meanwhile.
   if (const auto before = std::exchange(previous_, result)) {
     const nn::UpdateReport update = before->read().update;
@@ -88,13 +88,12 @@ Score Step::evaluate(const nn::Batch& batch) {
                           .microbatches = std::min(options_.microbatches, local.inputs.size(0)),
                           .pass = {.training = false, .records = false, .frames = {{.key = options_.seed}}}};
   const Tensor targets = count_targets(local);
-  const Tensor loss = raw::clone(Executor::run(model_, *layout_, job).loss);
+  const Tensor loss = raw::clone(Executor::run(*model_, *layout_, job).loss);
   layout_->sum_over_processes(loss);
   return {loss.item(), targets.item()};
 }
 
 nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
-  require(!lifetimes_[0].expired() && !lifetimes_[1].expired(), "Step: its model or its optimizer has been destroyed");
   const auto& [inputs, targets, positions, stage, cache] = batch;
   require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
@@ -122,12 +121,6 @@ void Step::require_same_samples(const nn::Batch& batch) const {
 
 // Eager, or by graph
 
-GraphChoice Step::choose_graph() const {
-  if (!options_.before_update || options_.graph == GraphMode::none) return choose_graph_mode(model_, options_.graph);
-  require(options_.graph == GraphMode::automatic, "Step: before_update runs on the host, and so not in a graph");
-  return {GraphMode::none, "before_update runs on the host"};
-}
-
 Step::Signature Step::signature_of(const nn::Batch& batch) const {
   const ExpertParallel* experts = layout_->expert_parallel();
   Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0,
@@ -136,7 +129,7 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
   for (const Tensor& x : {batch.inputs, batch.targets, batch.positions}) {
     if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
   }
-  for (const nn::ModuleBase* module : model_.modules()) {
+  for (const nn::ModuleBase* module : model_->modules()) {
     signature.hooks.append_range(module->hooks());
     signature.recomputed.push_back(module->recomputes());
   }
@@ -144,8 +137,8 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
 }
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
-  choice_ = choose_graph();
-  std::ranges::for_each(optimizer_.parameters(), &nn::Parameter::clear_gradient);
+  choice_ = choose_graph_mode(*model_, options_.graph);
+  std::ranges::for_each(optimizer_->parameters(), &nn::Parameter::clear_gradient);
   std::ranges::for_each(others_, &nn::Parameter::clear_gradient);
   Signature signature = signature_of(batch);
   const bool is_eager = signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none;
@@ -161,7 +154,7 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   raw::copy(batch.targets, graph_inputs_.targets);
   if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
   layout_->call_order().run([&] { graph_.value().replay(); });
-  std::ranges::for_each(optimizer_.parameters(), &nn::Parameter::mark_updated);
+  std::ranges::for_each(optimizer_->parameters(), &nn::Parameter::mark_stepped);
   std::ranges::for_each(others_, &nn::Parameter::mark_gradient_present);
   return graph_outputs_;
 }
@@ -172,7 +165,7 @@ void Step::capture(const nn::Batch& batch) {
   const ScopeExit remove_cuts([&] { std::ranges::for_each(cuts, &nn::HookHandle::remove); });
   if (options_.graph == GraphMode::layer) {
     const auto nothing = [](nn::Call& /*call*/) {};
-    for (nn::ModuleBase* block : model_.blocks()) {
+    for (nn::ModuleBase* block : model_->blocks()) {
       cuts.push_back(block->add_hooks(
           {.pre_forward = nothing, .pre_backward = nothing, .sees_gradients = false, .outermost = true}));
     }
@@ -221,13 +214,11 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
       .batch = batch,
       .microbatches = options_.microbatches,
       .paired = options_.overlap && experts != nullptr,
-      .pass = {.may_repeat = experts != nullptr, .step = optimizer_.steps(), .frames = {{.key = options_.seed}}},
+      .pass = {.may_repeat = experts != nullptr, .step = optimizer_->steps(), .frames = {{.key = options_.seed}}},
       .scale = scale};
-  const auto [loss, auxiliary] = Executor::run(model_, *layout_, job);
+  const auto [loss, auxiliary] = Executor::run(*model_, *layout_, job);
 
   layout_->sum_across_stages();
-  layout_->finish_gradients();
-  std::ranges::for_each(others_, &nn::Parameter::settle_gradient);
   Outputs outputs{.sums = stack({loss * scale, auxiliary})};
   layout_->sum_over_processes(outputs.sums);
   Tensor overflowed;
@@ -235,10 +226,10 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
     outputs.excess = experts->excess();
     overflowed = relu(max(outputs.excess, 0));
   }
-  if (options_.before_update && (!overflowed || overflowed.item() == 0)) options_.before_update();
-  optimizer_.step(overflowed);
-  if (!balancer_.empty()) outputs.max_load = balancer_.finish_step(optimizer_.applied());
-  if (fp8_ != nullptr) fp8_->finish_step(optimizer_.applied());
+  optimizer_->step(overflowed);
+  std::ranges::for_each(others_, &nn::Parameter::settle_gradient);
+  if (!balancer_.empty()) outputs.max_load = balancer_.finish_step(optimizer_->applied());
+  if (fp8_ != nullptr) fp8_->finish_step(optimizer_->applied());
   return outputs;
 }
 

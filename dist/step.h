@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -8,6 +7,7 @@
 #include <quern/core/graph.h>
 #include <quern/dist/fsdp.h>
 #include <quern/dist/graph_policy.h>
+#include <quern/nn/borrowed.h>
 #include <quern/nn/fp8.h>
 #include <quern/nn/model.h>
 #include <quern/nn/moe/balancer.h>
@@ -20,8 +20,6 @@ struct StepOptions {
   bool overlap = true;       ///< where experts are spread, hide their all-to-all under another microbatch
   GraphMode graph = GraphMode::automatic;
   uint64_t seed = 0;  ///< of dropout and other draws
-  /// Runs once the gradients are complete, as the place for `full_gradient`. It rules out graphs.
-  std::function<void()> before_update;
 };
 
 /// The same on every rank.
@@ -92,7 +90,6 @@ class Step {
 
   nn::Batch checked(const char* action, const nn::Batch& batch) const;
   void require_same_samples(const nn::Batch& batch) const;
-  GraphChoice choose_graph() const;
   Signature signature_of(const nn::Batch& batch) const;
   Outputs attempt(const nn::Batch& batch);
   void capture(const nn::Batch& batch);
@@ -100,9 +97,8 @@ class Step {
   Outputs launch(const nn::Batch& batch);
   Tensor count_targets(const nn::Batch& batch) const;
 
-  nn::Model& model_;
-  nn::Optimizer& optimizer_;
-  std::array<std::weak_ptr<const void>, 2> lifetimes_{model_.lifetime(), optimizer_.lifetime()};
+  nn::Borrowed<nn::Model> model_;
+  nn::Borrowed<nn::Optimizer> optimizer_;
   StepOptions options_;
   std::shared_ptr<ShardedModel> layout_;
   nn::Parameters others_;  ///< trainable, but not by this optimizer

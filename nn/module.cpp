@@ -5,6 +5,7 @@
 #include <quern/autograd/blame.h>
 #include <quern/autograd/random.h>
 #include <quern/autograd/recompute.h>
+#include <quern/core/graph.h>
 #include <quern/nn/hooked_call.h>
 #include <quern/nn/module.h>
 
@@ -106,6 +107,9 @@ std::vector<std::pair<std::string, Parameter>> ModuleBase::own_parameters() cons
 // Calling
 
 HookHandle ModuleBase::add_hooks(Hooks hooks) {
+  require(!Graph::replaying(),
+          "a hook cannot add hooks to {} between the pieces of a graph; do that between steps, or run without graphs",
+          label());
   const auto position = hooks.outermost ? hooks_->begin() : hooks_->end();
   return {hooks_, *hooks_->insert(position, std::make_shared<InstalledHooks>(InstalledHooks{std::move(hooks)}))};
 }

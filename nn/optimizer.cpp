@@ -186,10 +186,7 @@ void Optimizer::step(const Tensor& cancel) {
   kernels::plan_update(policy, cancel ? where(cancel, Tensor::full({}, -1, DType::f32, sum.device()), sum) : sum,
                        state_);
   for (const Run& run : runs_) update(run);
-  for (const Parameter& parameter : parameters_) {
-    parameter.mark_updated();
-    parameter.clear_gradient();
-  }
+  std::ranges::for_each(parameters_, &Parameter::mark_stepped);
 }
 
 void Optimizer::zero_grad() const {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <quern/autograd/pass.h>
+#include <quern/autograd/tape.h>
 #include <quern/core/graph.h>
 #include <quern/core/raw.h>
 #include <quern/core/storage.h>
@@ -60,19 +60,23 @@ Tensor Parameter::assemble(const Tensor& part) const {
 
 Tensor Parameter::full() const {
   store().announce(fmt::format("calls full() of {}", name()), {});
-  return assemble(shard().master);
+  const Tensor copy = assemble(shard().master);
+  if (!trainable() || (!current_pass().records && !current_pass().will_recompute)) return copy;
+  return copy.with_origin(
+      {.tape = Tape::refusing(
+           fmt::format("full() of {}, a copy that has no gradient; compute with the parameter inside its module, where "
+                       "add_auxiliary_loss takes a penalty, or detach the copy",
+                       name()))});
 }
 
 Tensor Parameter::full_gradient() const {
   require(trainable(), "parameter {} is frozen, and has no gradient", name());
   require_no_replay("read the gradient of", *this);
   require(store().is_whole() || !current_pass().tape,
-          "the gradient of {} is not reduced in the middle of a pass; read it after backward, or in "
-          "StepOptions::before_update",
-          name());
+          "the gradient of {} is not reduced in the middle of a pass; read it after backward or the step", name());
   store().announce(fmt::format("calls full_gradient() of {}", name()), {});
   store().finish_gradients();
-  settle_gradient();
+  if (state().stepped_at != backward_count()) settle_gradient();
   return assemble(shard().gradient);
 }
 
@@ -101,13 +105,18 @@ void Parameter::settle_gradient() const {
 }
 
 void Parameter::clear_gradient() const {
+  state().stepped_at.reset();
   if (trainable()) slot().set_written(false);
 }
 
-void Parameter::mark_updated() const { placed().value.storage()->mark_written(); }
+void Parameter::mark_stepped() const {
+  placed().value.storage()->mark_written();
+  clear_gradient();
+  state().stepped_at = backward_count();
+}
 
 void Parameter::mark_assigned() const {
-  mark_updated();
+  placed().value.storage()->mark_written();
   ++state().assignments;
   if (const auto owner = state().store.lock(); owner && !is_state()) ++owner->assignments;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -71,10 +72,11 @@ class Parameter {
   Tensor value() const;
   operator Tensor() const { return value(); }  // NOLINT(google-explicit-constructor)
 
-  /// Copies of the whole f32 master and gradient, which autograd takes for constants. The gradient is zero once an
-  /// optimizer has stepped. On a sharded model, all processes must call these together, and not ask for the gradient
-  /// inside a pass.
+  /// A copy of the whole f32 master. It has no gradient, so a loss can use that of a trainable one only detached.
+  /// On a sharded model, all processes must call this and the next together.
   Tensor full() const;
+  /// A copy of the gradient so far. From an update until the next backward, it is the one that was used, unclipped.
+  /// A sharded model has none inside a pass.
   Tensor full_gradient() const;
   /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values,
   /// and are compared.
@@ -92,9 +94,9 @@ class Parameter {
   void clear_gradient() const;
   /// Says that a graph has left a gradient in the shard.
   void mark_gradient_present() const { slot().set_written(true); }
-  /// Tells autograd and gathered copies that the shard has changed.
-  void mark_updated() const;
-  /// The same after setting it from outside, which `assignments` counts.
+  /// Tells autograd and gathered copies that an optimizer has changed the shard, and clears the gradient.
+  void mark_stepped() const;
+  /// Tells them that it was set from outside, which `assignments` counts.
   void mark_assigned() const;
   int64_t assignments() const { return state().assignments; }
 
@@ -109,8 +111,9 @@ class Parameter {
     bool trainable = true;
     bool is_state = false;
     int64_t assignments = 0;
-    Tensor value;     ///< over a storage that is bound to wherever the whole values are
-    Tensor gradient;  ///< likewise
+    std::optional<int64_t> stepped_at;  ///< the `backward_count` of the update that cleared the gradient, if one did
+    Tensor value;                       ///< over a storage that is bound to wherever the whole values are
+    Tensor gradient;                    ///< likewise
     Shard shard;
     std::weak_ptr<Store> store;
   };

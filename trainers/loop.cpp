@@ -12,7 +12,8 @@ namespace {
 
 /// A step that has been queued. The host may notice its end only a step later, so the device says when that was.
 struct Running {
-  Running(int64_t number, dist::StepResult queued) : step(number), result(std::move(queued)) {
+  Running(int64_t number, dist::StepResult queued, bool is_timed) : step(number), result(std::move(queued)) {
+    if (!is_timed) return;
     const auto promise = std::make_shared<std::promise<Reporter::Clock::time_point>>();
     ended = promise->get_future();
     result.when_done([promise] { promise->set_value(Reporter::Clock::now()); });
@@ -46,7 +47,7 @@ class Loop {
     if (callbacks_.on_start) callbacks_.on_start(trainer_);
     if (standing_.evaluation_due) close_step(/*is_saved=*/true);
     for (int64_t step = first_; step <= last_ && !interruptions_.must_stop(); ++step) {
-      Running next(step, is_traced(step) ? trace(step) : trainer_.step(step));
+      Running next(step, is_traced(step) ? trace(step) : trainer_.step(step), is_logged(step) || is_evaluated(step));
       finish_running();
       running_ = std::move(next);
       interruptions_.poll(/*has_trained=*/true);
@@ -90,7 +91,7 @@ class Loop {
     auto [step, result, ended] = *std::exchange(running_, std::nullopt);
     const dist::StepReport report = result.read();
     reporter_.count(report);
-    standing_.latest = reporter_.measure(report, ended.get());
+    standing_.latest = reporter_.measure(report, ended.valid() ? ended.get() : Reporter::Clock::now());
     standing_.evaluation_due = is_evaluated(step);
     if (is_called_back(step)) standing_.latest.own = pool_metrics(callbacks_.on_log(trainer_, step), trainer_.world());
     close_step(is_saved(step));

@@ -85,8 +85,8 @@ void wait_for_work_in(const fs::path& root) {
 Checkpointer::Checkpointer(fs::path root, nn::ModuleBase& model, nn::Optimizer& optimizer, const World& world,
                            CheckpointerOptions options)
     : root_(std::move(root)),
-      model_(model),
-      optimizer_(optimizer),
+      model_(model, "the model of a Checkpointer"),
+      optimizer_(optimizer, "the optimizer of a Checkpointer"),
       world_(world),
       channel_(open_channel(world, root_)),
       options_(std::make_shared<CheckpointerOptions>(std::move(options))),
@@ -123,10 +123,11 @@ Checkpointer::~Checkpointer() {
 }
 
 Search Checkpointer::resume(bool fresh_moments) {
-  require_alive();
+  nn::ModuleBase& model = *model_;
+  nn::Optimizer& optimizer = *optimizer_;
   if (saved_step_) wait();
   const Search search = use_newest_checkpoint(root_, world_, [&](const Checkpoint& checkpoint) {
-    checkpoint.load(model_, world_, {&optimizer_, fresh_moments});
+    checkpoint.load(model, world_, {&optimizer, fresh_moments});
   });
   together(world_, [&] {
     if (world_.rank() > 0) return;
@@ -137,12 +138,12 @@ Search Checkpointer::resume(bool fresh_moments) {
 }
 
 void Checkpointer::save(std::optional<double> score, Texts notes) {
-  require_alive();
+  model_.require_alive();
   world_.agree({"saves a checkpoint to " + root_.string()});
   prepare();
   wait();
   wait_for_work_in(root_);
-  Save save{root_, world_, channel_, options_, {optimizer_.counters(), score, std::move(notes)}};
+  Save save{root_, world_, channel_, options_, {optimizer_->counters(), score, std::move(notes)}};
   if (save.step() == saved_step_) {
     in_background([save] { save.renew(); });
     return;
@@ -185,11 +186,6 @@ bool Checkpointer::has_failed() const {
   } catch (const std::exception&) {
     return true;
   }
-}
-
-void Checkpointer::require_alive() const {
-  require(!lifetimes_[0].expired() && !lifetimes_[1].expired(),
-          "Checkpointer: its model or its optimizer has been destroyed");
 }
 
 void Checkpointer::in_background(std::function<void()> work) {

@@ -8,7 +8,7 @@
 
 namespace quern::nn {
 
-Balancer::Balancer(ModuleBase& model) : model_alive_(model.lifetime()), store_(model.store()) {
+Balancer::Balancer(ModuleBase& model) : model_(model, "the model of a Balancer"), store_(model.store()) {
   require(store_ != nullptr,
           "Balancer: the model has no memory yet; pass it to dist::fully_shard or nn::initialize first");
   std::vector<float> experts;
@@ -43,7 +43,7 @@ void Balancer::forget() const {
 }
 
 Tensor Balancer::finish_step(const Tensor& applied) {
-  require(!model_alive_.expired(), "Balancer: its model has been destroyed");
+  model_.require_alive();
   require(!empty(), "Balancer: the model has no router");
   store_->announce("finishes a step of a Balancer", {});
   store_->sum_over_processes(counts_);

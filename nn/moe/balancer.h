@@ -1,5 +1,6 @@
 #pragma once
 
+#include <quern/nn/borrowed.h>
 #include <quern/nn/module.h>
 
 namespace quern::nn {
@@ -29,7 +30,7 @@ class Balancer {
  private:
   Tensor row_of(const Tensor& table, int64_t router) const;
 
-  std::weak_ptr<const void> model_alive_;
+  Borrowed<ModuleBase> model_;
   std::shared_ptr<Store> store_;
   std::vector<Router*> routers_;
   std::vector<HookHandle> hooks_;

@@ -234,6 +234,32 @@ TEST(Misuse, OfWhatARecomputedRegionReadsIsNoWrongGradient) {
   EXPECT_EQ(gradient(x).values(), (std::vector<float>{6, 6}));
 }
 
+TEST(Misuse, OfARecomputedFunctionThatDiffersTheSecondTimeIsNoWrongGradient) {
+  const Tensor x = variable(ones({300, 70}));
+  const auto run = [&](const std::function<Tensor(const Tensor&, bool)>& body) {
+    bool again = false;
+    const Tensor y = recompute([&](const Tensors& in) { return Tensors{body(in[0], again)}; }, {x})[0];
+    again = true;
+    backward(sum(y));
+    return sum(gradient(x)).item();
+  };
+  expect_refused({
+      {"the result f32[300, 70] differs by 33%",
+       [&] { run([](const Tensor& h, bool again) { return h * (again ? 3 : 2); }); }},
+      {"f32[300, 70] had a gradient the first time, and has none",
+       [&] { run([](const Tensor& h, bool again) { return again ? detach(h) : h; }); }},
+      {"a result of shape [300, 70] came out as f32[70, 300]",
+       [&] { run([](const Tensor& h, bool again) { return again ? transpose(h * 2) : h * 2; }); }},
+  });
+
+  clear_gradient(x);
+  const auto constant = [](const Tensor& h, bool /*again*/) {
+    const NoGrad no_grad;
+    return h * 2;
+  };
+  EXPECT_EQ(run(constant), 0);
+}
+
 TEST(Misuse, OfTensorsInACallbackIsNoDeadlock) {
   const Tensor x = ones({2});
   x.when_ready([&](std::span<const float> /*values*/) { x.values(); });

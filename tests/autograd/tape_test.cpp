@@ -255,12 +255,12 @@ TEST_F(Recomputation, CountsAnAuxiliaryLossOnceEvenIfNoGradientReachesTheOutputs
 }
 
 TEST_F(Recomputation, KeepsOnlyItsInputsAndRefusesOverwrittenOnes) {
-  const Tensor x = random_leaf({1024}, 1);
+  const Tensor x = random_leaf({65536}, 1);
   const int64_t rest = memory_stats().used;
   const Tensor y = recompute([](const Tensors& in) { return Tensors{sin(sin(sin(in[0])))}; }, {x})[0];
-  EXPECT_EQ(memory_stats().used - rest, 4096);
+  EXPECT_EQ(memory_stats().used - rest, y.byte_count() + 4096) << "the result, and a sample of it";
   raw::fill(x, 0);
-  EXPECT_TRUE(fails_with("backward of recompute: f32[1024] was overwritten", [&] { backward(sum(y)); }));
+  EXPECT_TRUE(fails_with("backward of recompute: f32[65536] was overwritten", [&] { backward(sum(y)); }));
 }
 
 }  // namespace

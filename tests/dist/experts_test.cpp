@@ -64,13 +64,6 @@ TEST_F(SpreadExperts, RefuseAVariableWhoseGradientARepeatedStepWouldDouble) {
   EXPECT_TRUE(fails_with("the variable f32[] would get its gradient again", [&] { training.train_on(points(1)); }));
 }
 
-TEST_F(SpreadExperts, ShowOnlyTheGradientsOfTheAttemptThatFits) {
-  int64_t shown = 0;
-  train(job(), own_mixture(1, 10), points,
-        {.shard = {.ep = 2}, .step = {.before_update = [&] { ++shown; }}, .steps = 2});
-  EXPECT_EQ(shown, 2);
-}
-
 TEST_F(SpreadExperts, MatchOneRankWithSharedExpertsAndBalancingByBias) {
   const MakeModel model =
       decoder("deepseek_v3", R"("n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,

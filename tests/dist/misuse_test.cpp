@@ -32,14 +32,7 @@ nn::Batch rows(int64_t count, double value = 1) {
 
 std::unique_ptr<nn::Model> two_layers() { return layers(2); }
 
-class MisuseOfRanks : public ::testing::Test {
- protected:
-  void SetUp() override {
-    if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
-  }
-
-  int rank = job().rank();
-};
+using MisuseOfRanks = OnTwoRanks;
 
 TEST_F(MisuseOfRanks, ThatDisagreeOnTheModelNamesTheDifference) {
   const auto shard = [](const MakeModel& make, const dist::ShardOptions& options = {}) {
@@ -224,6 +217,8 @@ TEST(Misuse, OfGradientsInAHookIsRefused) {
          in_hook(dist::alone(),
                  [](const Training& training) { training.model->parameters()[0].assign(Tensor::zeros({10})); });
        }},
+      {"cannot add hooks to the root between the pieces",
+       [&] { in_hook(dist::alone(), [](const Training& training) { training.model->add_hooks({}).remove(); }); }},
       {"step cannot be called from a module or a hook",
        [&] { in_hook(dist::alone(), [](const Training& training) { training.optimizer->step(); }); }},
       {"zero_grad cannot be called",
@@ -254,13 +249,11 @@ TEST(Misuse, OfAStepSaysWhatIsWrong) {
     backward(loss);
   };
   expect_refused({
-      {"before_update runs on the host",
-       [&] { dist::Step(model, *training.optimizer, {.graph = dist::GraphMode::step, .before_update = [] {}}); }},
       {"was overwritten after the forward pass", go_back_after_a_replay},
       {"the batch's f32[4, 10] wants a gradient",
        [&] { (*training.step)({variable(rows(4).inputs), rows(4).targets}); }},
-      {"has been destroyed", [&] { outlive(true); }},
-      {"has been destroyed", [&] { outlive(false); }},
+      {"the model of a Step has been destroyed", [&] { outlive(true); }},
+      {"the optimizer of a Step has been destroyed", [&] { outlive(false); }},
       {"already has memory", [&] { dist::fully_shard(model, job()); }},
       {"no module below the root matches \"blocks.*\"", [] { dist::fully_shard(*layers(2), job(), {"blocks.*"}); }},
       {"the model has no memory yet", [&] { dist::Step(*layers(2), *training.optimizer); }},

@@ -15,6 +15,15 @@ namespace quern::testing {
 
 const dist::World& job();
 
+class OnTwoRanks : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
+  }
+
+  int rank = job().rank();
+};
+
 using MakeModel = std::function<std::unique_ptr<nn::Model>()>;
 /// All ranks' samples of a step.
 using MakeBatch = std::function<nn::Batch(int64_t step)>;

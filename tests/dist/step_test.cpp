@@ -43,17 +43,17 @@ TEST(Step, TheFirstAdamWStepMovesWeightsByTheRateWithGraphsOnOrOff) {
   }
 }
 
-TEST(Step, ShowsEachGradientBeforeItsUpdate) {
-  std::vector<float> shown;
-  std::optional<Training> training;
-  const auto show = [&] { shown = training->model->parameters()[0].full_gradient().values(); };
-  training.emplace(job(), [] { return layers(2); }, Recipe{.step = {.microbatches = 2, .before_update = show}});
-  const nn::Parameter gain = training->model->parameters()[0];
-  for (int64_t step = 1; step <= 4; ++step) {
-    const Tensor before = gain.full();
-    training->train_on(points(step));
-    const Tensor fall = before - gain.full();
-    EXPECT_TRUE(close(shown, (fall / 0.1).values(), 1e-4)) << step;
+TEST(Step, LeavesTheGradientThatItUsedToBeRead) {
+  for (const dist::Strategy strategy : all_strategies) {
+    const Training training(job(), [] { return layers(2); }, {.shard = {.strategy = strategy}, .step = {2}});
+    const nn::Parameter gain = training.model->parameters()[0];
+    for (int64_t step = 1; step <= 4; ++step) {
+      const Tensor before = gain.full();
+      training.train_on(points(step));
+      EXPECT_TRUE(close(gain.full_gradient(), (before - gain.full()) / 0.1, 1e-4)) << step;
+    }
+    training.optimizer->zero_grad();
+    EXPECT_EQ(sum(abs(gain.full_gradient())).item(), 0);
   }
 }
 

@@ -16,14 +16,7 @@ void wait_after(nn::ModuleBase& module) {
   }});
 }
 
-class Straying : public ::testing::Test {
- protected:
-  void SetUp() override {
-    if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
-  }
-
-  int rank = job().rank();
-};
+using Straying = OnTwoRanks;
 
 TEST_F(Straying, AtAUnit) {
   const auto run = [&](const std::function<Tensor(Layer&, const Tensor&)>& on_rank_1) {

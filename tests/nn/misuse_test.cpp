@@ -54,6 +54,18 @@ TEST(Misuse, OfAModuleNamesItOrItsParameter) {
   EXPECT_TRUE(std::isfinite(bare(arange(2)).item()));
 }
 
+TEST(Misuse, OfAParametersCopyInALossIsNoSilentZero) {
+  Net net;
+  nn::initialize(net);
+  const nn::Parameter weight = net.tokens.weight();
+  EXPECT_TRUE(fails_with("backward reached full() of tokens.weight",
+                         [&] { backward(net(arange(2)) + sum(weight.full() * weight.full())); }));
+
+  nn::Sgd(net.parameters()).zero_grad();
+  backward(sum(weight.value() * detach(weight.full())));
+  EXPECT_EQ(weight.full_gradient().values(), weight.full().values());
+}
+
 TEST(Misuse, OfAHookNamesItsModule) {
   const auto with = [](const nn::Hooks& hooks) {
     return [hooks] {
