@@ -12,8 +12,9 @@ namespace quern {
 namespace {
 
 constexpr int64_t max_samples = 1024;
-/// Above what bf16 makes of a kernel that adds in another order each time.
-constexpr double tolerance = 0.01;
+
+/// A GPU's kernel may add in another order each time, and bf16 makes much of that.
+double tolerance_on(Device device) { return device == Device::cpu ? 1e-5 : 1e-2; }
 
 Tensor sample_of(const Tensor& x) {
   if (!x || !is_floating(x.dtype()) || x.numel() == 0 || Graph::capturing()) return {};
@@ -51,13 +52,15 @@ void FirstResult::require_same(const Tensor& second) const {
   if (!again) return;
   const std::string_view module = current_pass().frames.back().path;
   auto name = fmt::format("{}{}{}", second, module.empty() ? "" : " of ", module);
-  concat({sample_, again}).when_ready([name = std::move(name)](std::span<const float> both) {
-    const double distance = relative_distance(both.first(both.size() / 2), both.last(both.size() / 2));
-    require(distance <= tolerance,
-            "recompute: the result {} differs by {:.0f}% in its second run, so its gradient is wrong; what it depends "
+  concat({sample_, again})
+      .when_ready([name = std::move(name), tolerance = tolerance_on(again.device())](std::span<const float> both) {
+        const double distance = relative_distance(both.first(both.size() / 2), both.last(both.size() / 2));
+        require(
+            distance <= tolerance,
+            "recompute: the result {} differs by {:.2g}% in its second run, so its gradient is wrong; what it depends "
             "on must not change between forward and backward",
             name, 100 * distance);
-  });
+      });
 }
 
 }  // namespace quern

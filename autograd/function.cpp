@@ -18,7 +18,7 @@ void require_detached(const char* op, const Tensors& inputs, const Tensor& outpu
 
 /// For the results of an op that is not recorded: why a backward must not take them for constants, if it must not.
 std::shared_ptr<Tape> refusal_after(const Tensors& inputs) {
-  if (!current_pass().records && !current_pass().will_recompute) return nullptr;
+  if (!current_pass().differentiates()) return nullptr;
   for (const Tensor& x : inputs) {
     if (wants_gradient(x)) {
       return Tape::refusing(

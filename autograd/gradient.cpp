@@ -8,7 +8,8 @@ namespace quern {
 namespace {
 
 GradientSlot& leaf_slot(const char* what, const Tensor& x) {
-  require(wants_gradient(x) && x.origin().slot->is_leaf(), "{}: {} was not made by `variable`", what, x);
+  require(wants_gradient(x) && x.origin().slot->is_leaf() && !x.origin().slot->has_tally(),
+          "{}: {} was not made by `variable`; a parameter has full_gradient()", what, x);
   return *x.origin().slot;
 }
 
@@ -22,10 +23,11 @@ std::shared_ptr<GradientSlot> GradientSlot::of_result(const Tensor& result) {
   return slot;
 }
 
-std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer) {
+std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer, std::shared_ptr<int64_t> tally) {
   auto slot = of_result(buffer);
   slot->value_ = buffer;
   slot->leaf_ = true;
+  slot->tally_ = std::move(tally);
   return slot;
 }
 
@@ -43,6 +45,7 @@ void GradientSlot::note_contribution() {
           value_);
   written_ = true;
   ++contributions_;
+  if (tally_) ++*tally_;
 }
 
 void GradientSlot::add(const Tensor& gradient) {

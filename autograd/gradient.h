@@ -16,8 +16,8 @@ class GradientSlot {
 
   /// For an op's result. The slot keeps what it is given, and never writes to it.
   static std::shared_ptr<GradientSlot> of_result(const Tensor& result);
-  /// For a leaf. Contributions are summed in `buffer`.
-  static std::shared_ptr<GradientSlot> of_leaf(const Tensor& buffer);
+  /// For a leaf. Contributions are summed in `buffer`, and counted in any `tally`, which a model's leaves share.
+  static std::shared_ptr<GradientSlot> of_leaf(const Tensor& buffer, std::shared_ptr<int64_t> tally = nullptr);
   /// A leaf with a buffer of its own.
   static std::shared_ptr<GradientSlot> of_variable(const Tensor& x);
 
@@ -35,6 +35,7 @@ class GradientSlot {
                              const std::function<Tensor(std::span<const Tensor>)>& join);
 
   bool is_leaf() const { return leaf_; }
+  bool has_tally() const { return tally_ != nullptr; }
   /// False before the first contribution. That one overwrites, so a buffer never needs zeroing.
   bool is_written() const { return written_; }
   void set_written(bool written) { written_ = written; }
@@ -56,11 +57,13 @@ class GradientSlot {
   bool is_variable_ = false;
   bool written_ = false;
   int64_t contributions_ = 0;
+  std::shared_ptr<int64_t> tally_;
 };
 
 /// `x`'s elements as a leaf, whose gradient `backward` collects.
 Tensor variable(const Tensor& x);
-/// The sum of the gradients that have reached a variable; zeros if none has.
+/// The sum of the gradients that have reached a variable; zeros if none has. It is a constant: there are no second
+/// derivatives.
 Tensor gradient(const Tensor& variable);
 void clear_gradient(const Tensor& variable);
 

@@ -22,6 +22,7 @@ struct Microbatch {
   /// Its place among the samples of all ranks, which makes dropout independent of the layout.
   int64_t first_sample = 0;
   int64_t samples = 1;
+  bool among_ranks = false;  ///< its share and its draws allow for the other ranks
 
   bool is_last() const { return index + 1 == count; }
 };
@@ -41,6 +42,7 @@ class Reads;
 struct Economy {
   const Fp8Weights* fp8 = nullptr;  ///< see nn::Fp8
   bool recompute_hidden = false;    ///< a feed-forward layer repeats its first product in backward
+  int64_t expert_rows = 0;          ///< the room that nn::Experts has for pairs of a token and an expert; 0 for all
 };
 
 /// All that a forward or backward pass knows besides its tensors.
@@ -61,6 +63,8 @@ struct Pass {
   std::optional<std::vector<std::function<void()>>> postponed;
 
   Phase phase() const;
+  /// Whether results get gradients, now or by a recomputation.
+  bool differentiates() const { return records || will_recompute; }
 };
 
 /// That of the innermost PassScope, or else the thread's own.

@@ -27,7 +27,23 @@ void Reads::see(const char* op, const Tensors& inputs, const Tensors& outputs) {
   }
 }
 
+void Reads::see_auxiliary_loss(const Tensor& loss) {
+  if (is_first_run_) {
+    losses_.emplace_back(loss);
+    if (outer_ != nullptr) outer_->see_auxiliary_loss(loss);
+    return;
+  }
+  require(!losses_.empty(), "add_auxiliary_loss: a recomputation adds more losses than its first run did");
+  losses_.front().require_same(loss);
+  losses_.pop_front();
+}
+
+void Reads::end_second_run() const {
+  require(losses_.empty(), "the first run added an auxiliary loss that the second did not, so it has no gradient");
+}
+
 void Reads::end_first_run() {
+  outer_ = nullptr;
   is_first_run_ = false;
   std::erase_if(versions_, [](const auto& entry) { return entry.first.expired(); });
 }

@@ -25,6 +25,7 @@ struct Region {
       for (const auto& [value, slot] : inputs) arguments.push_back((*value).with_origin({.slot = slot}));
       const PassScope scope(pass);
       const Tensors outputs = function(arguments);
+      reads.end_second_run();
       require(outputs.size() == gradients.size(), "there were {} outputs the first time, and {} the second",
               gradients.size(), outputs.size());
       for (size_t i = 0; i < outputs.size(); ++i) {
@@ -52,7 +53,8 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
                          .economy = pass.economy,
                          .microbatch = pass.microbatch,
                          .step = pass.step,
-                         .frames = {pass.frames.back()}}};
+                         .frames = {pass.frames.back()}},
+                .reads = Reads(pass.reads)};
   for (const Tensor& input : inputs) region.inputs.emplace_back(Saved(input), input.origin().slot);
   Tensors outputs;
   {

@@ -5,6 +5,7 @@
 
 #include <quern/autograd/blame.h>
 #include <quern/autograd/ops.h>
+#include <quern/autograd/reads.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/raw.h>
 
@@ -12,7 +13,6 @@ namespace quern {
 namespace {
 
 std::atomic<int64_t> tapes_made = 0;
-std::atomic<int64_t> backwards_started = 0;
 
 void leave_all(std::vector<std::shared_ptr<Tape::Range>>& ranges) {
   if (ranges.empty()) return;
@@ -28,10 +28,13 @@ Tape::Tape() : microbatch_(current_pass().microbatch), serial_(++tapes_made) {}
 
 Tape::~Tape() {
   // Unlink a long chain of tapes in a loop, since destructors that nest would overflow the stack.
-  while (!dependencies_.empty()) {
-    const auto last = std::move(dependencies_.back());
-    dependencies_.pop_back();
-    if (last.use_count() == 1) dependencies_.append_range(last->take_dependencies() | std::views::as_rvalue);
+  sources_.append_range(take_dependencies() | std::views::as_rvalue);
+  while (!sources_.empty()) {
+    const auto last = std::move(sources_.back());
+    sources_.pop_back();
+    if (last.use_count() > 1) continue;
+    sources_.append_range(std::exchange(last->sources_, {}) | std::views::as_rvalue);
+    sources_.append_range(last->take_dependencies() | std::views::as_rvalue);
   }
 }
 
@@ -50,8 +53,9 @@ void Tape::depend_on(const std::shared_ptr<Tape>& other) {
 Tensors Tape::add_op(const char* name, const Tensors& inputs, const Tensors& outputs, MultiBackward backward) {
   Op op{.name = name, .module = std::string(current_pass().frames.back().path), .backward = std::move(backward)};
   for (const Tensor& input : inputs) {
-    op.inputs.push_back(input.origin().slot);
-    depend_on(input.origin().tape);
+    const auto& [slot, source] = input.origin();
+    op.inputs.push_back(slot);
+    op.sources.push_back(source && source.get() != this ? sources_.emplace_back(source).get() : nullptr);
   }
   Tensors results;
   for (const Tensor& output : outputs) {
@@ -67,20 +71,34 @@ void Tape::open(std::shared_ptr<Range> range) { entries_.emplace_back(Boundary{s
 
 void Tape::close(std::shared_ptr<Range> range) { entries_.emplace_back(Boundary{std::move(range), false}); }
 
-void Tape::Op::run() const {
+void Tape::run(const Op& op) {
   Tensors gradients;
-  for (const auto& slot : outputs) gradients.push_back(slot ? slot->take() : Tensor());
-  if (!outputs.empty() && std::ranges::none_of(gradients, [](const Tensor& g) { return static_cast<bool>(g); })) return;
+  for (const auto& slot : op.outputs) gradients.push_back(slot ? slot->take() : Tensor());
+  if (!gradients.empty() && std::ranges::none_of(gradients, &Tensor::operator bool)) return;
   std::vector<GradientSlot*> slots;
-  for (const auto& slot : inputs) slots.push_back(slot.get());
-  blaming(name, module, [&] { backward(gradients, Slots(slots)); });
+  for (const auto& slot : op.inputs) slots.push_back(slot.get());
+  blaming(op.name, op.module, [&] {
+    op.backward(gradients, Slots(slots));
+    for (const auto [slot, source] : std::views::zip(slots, op.sources)) {
+      if (source == nullptr || (slot != nullptr && !slot->is_written())) continue;
+      source->require_walkable();
+      depend_on(source->shared_from_this());
+    }
+  });
+}
+
+void Tape::require_walkable() const {
+  require(refusal_.empty(), "backward reached {}", refusal_);
+  require(life_ != Life::spent,
+          "backward has already passed through this computation and released it; add the losses up and call backward "
+          "once, or detach what is carried over");
 }
 
 void Tape::run_backward() {
-  require(refusal_.empty(), "backward reached {}", refusal_);
-  require(!std::exchange(is_spent_, true),
-          "backward has already passed through this computation and released it; add the losses up and call backward "
-          "once, or detach what is carried over");
+  require_walkable();
+  life_ = Life::being_walked;
+  const ScopeExit spend([&] { life_ = Life::spent; });
+  const auto sources = std::exchange(sources_, {});
   Pass& pass = current_pass();
   const NoGrad no_grad;
   const Override microbatch(pass.microbatch, microbatch_);
@@ -91,7 +109,7 @@ void Tape::run_backward() {
 
   for (; !entries.empty(); entries.pop_back()) {
     if (const Op* op = std::get_if<Op>(&entries.back())) {
-      op->run();
+      run(*op);
     } else if (const auto& [range, opens] = std::get<Boundary>(entries.back()); opens) {
       entered.pop_back();
       range->leave(/*failed=*/false);
@@ -112,7 +130,6 @@ void backward(const Tensors& outputs, const Tensors& gradients) {
   require(!current_pass().tape, "backward cannot start inside a module call or another backward");
   require(std::ranges::any_of(outputs, wants_gradient),
           "backward: the loss depends on no variable or trainable parameter, or was computed under NoGrad");
-  ++backwards_started;
 
   std::map<int64_t, std::shared_ptr<Tape>> waiting;
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -127,7 +144,10 @@ void backward(const Tensors& outputs, const Tensors& gradients) {
   }
 }
 
-int64_t backward_count() { return backwards_started; }
+Tensor with_backward(const Tensor& x) {
+  if (wants_gradient(x)) return x;
+  return Tape::current()->add_op("with_backward", {x}, {x}, [](const Tensors& /*dy*/, Slots /*dx*/) {}).front();
+}
 
 void add_auxiliary_loss(const Tensor& loss) {
   require(loss && loss.numel() == 1, "add_auxiliary_loss: the loss must be one value, not {}", loss);
@@ -137,6 +157,7 @@ void add_auxiliary_loss(const Tensor& loss) {
     const Tensor part = raw::cast(raw::reshape(loss, {}), DType::f32) * share;
     pass.auxiliary_loss = pass.auxiliary_loss ? pass.auxiliary_loss + part : part;
   }
+  if (pass.reads != nullptr) pass.reads->see_auxiliary_loss(loss);
   if (pass.records && pass.tape) pass.tape->depend_on(loss.origin().tape);
   if (!will_record({loss})) return;
   require(pass.tape != nullptr, "add_auxiliary_loss works only inside a module call; elsewhere, add it to the loss");

@@ -41,7 +41,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
 
   /// Walks this tape in reverse, and empties it.
   void run_backward();
-  /// Makes a backward that passes this tape go on to `other`.
+  /// Makes a backward that passes this tape go on to `other`. An op does so for each input that it gives a gradient.
   void depend_on(const std::shared_ptr<Tape>& other);
   std::vector<std::shared_ptr<Tape>> take_dependencies() { return std::exchange(dependencies_, {}); }
   /// Rises with each new tape.
@@ -55,28 +55,32 @@ class Tape : public std::enable_shared_from_this<Tape> {
     SharedSlots inputs;
     SharedSlots outputs;
     MultiBackward backward;
-
-    void run() const;
+    std::vector<Tape*> sources;  ///< of the inputs, where that is another tape
   };
   struct Boundary {
     std::shared_ptr<Range> range;
     bool opens;
   };
 
+  void run(const Op& op);
+  void require_walkable() const;
+
   std::vector<std::variant<Op, Boundary>> entries_;
+  std::vector<std::shared_ptr<Tape>> sources_;  ///< of all ops
   std::vector<std::shared_ptr<Tape>> dependencies_;
   Microbatch microbatch_;
   int64_t serial_;
   std::string refusal_;  ///< why backward cannot run
-  bool is_spent_ = false;
+  enum class Life : uint8_t { fresh, being_walked, spent } life_ = Life::fresh;
 };
 
 /// Adds the gradient of `loss`, one value, to every variable and parameter that it was computed from.
 void backward(const Tensor& loss);
 /// The same, starting from the given gradient of each output.
 void backward(const Tensors& outputs, const Tensors& gradients);
-/// How many this process has started.
-int64_t backward_count();
+
+/// `x`, which from here on wants a gradient, even if it has nothing to pass that to.
+Tensor with_backward(const Tensor& x);
 
 /// Adds to the step's loss from inside a module, without passing it up. `loss` is one value, a mean over this
 /// microbatch's samples; it is weighted by the microbatch's share of the step.

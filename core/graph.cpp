@@ -1,6 +1,9 @@
+#include <algorithm>
 #include <atomic>
+#include <ranges>
 
 #include <quern/core/graph.h>
+#include <quern/core/raw.h>
 #include <quern/core/runtime/runtime.h>
 #include <quern/core/scope_exit.h>
 
@@ -30,7 +33,7 @@ struct Graph::State {
   Device device;
   std::function<void()> first_on_host;  ///< it outlives the pieces, so it can own what they use
   std::vector<Piece> pieces;
-  std::shared_ptr<void> memory;
+  runtime::CapturedMemory memory;
 };
 
 Graph::Graph(Device device, const std::function<void()>& body) : state_(std::make_unique<State>(State{device})) {
@@ -55,14 +58,23 @@ void Graph::replay() const {
   if (state_->first_on_host) state_->first_on_host();
   const Override inside(in_replay, true);
   Runtime& runtime = Runtime::of(state_->device);
+  const bool had_lost_tensor = has_lost_tensor();
   for (const Piece& piece : state_->pieces) {
     runtime.replay(piece.recording, Stream::current(state_->device).index());
     ++current_epoch;
-    if (piece.then_on_host) piece.then_on_host();
+    if (!piece.then_on_host) continue;
+    piece.then_on_host();
+    require(had_lost_tensor || !has_lost_tensor(),
+            "a hook between the pieces of a graph has replaced a tensor that the graph uses, which cannot follow that; "
+            "change it in place with raw::copy, or run without graphs");
   }
 }
 
 int64_t Graph::pieces() const { return std::ssize(state_->pieces); }
+
+bool Graph::has_lost_tensor() const {
+  return std::ranges::any_of(state_->memory.older, &std::weak_ptr<Block>::expired);
+}
 
 bool Graph::capturing() { return State::being_captured != nullptr; }
 
@@ -85,6 +97,27 @@ Tensor Graph::peek(const Tensor& x) {
   const Block unowned{.data = x.storage()->data("peek")};
   return {std::make_shared<Storage>(x.device(), std::make_shared<Block>(unowned), 0), x.dtype(), x.shape(), x.strides(),
           x.offset()};
+}
+
+void Graph::lend(const Tensors& peeked, const std::function<void(Tensors)>& use) {
+  Tensors lent;
+  Tensors extents;  // each from its first element to its last
+  for (const Tensor& x : peeked) {
+    if (!x || x.numel() == 0) {
+      lent.push_back(x);
+      extents.emplace_back();
+      continue;
+    }
+    extents.emplace_back(x.storage(), x.dtype(), Shape{extent_of(x.shape(), x.strides())}, Shape{1}, x.offset());
+    lent.emplace_back(std::make_shared<Storage>(x.device(), ""), x.dtype(), x.shape(), x.strides(), 0);
+    lent.back().storage()->bind(extents.back());
+  }
+  const ScopeExit copy_kept([&] {
+    for (const auto& [x, extent] : std::views::zip(lent, extents)) {
+      if (extent && x.storage().use_count() > 1) x.storage()->bind(raw::clone(extent));
+    }
+  });
+  use(lent);
 }
 
 int64_t Graph::epoch() { return current_epoch; }

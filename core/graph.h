@@ -19,6 +19,9 @@ class Graph {
 
   void replay() const;
   int64_t pieces() const;
+  /// Whether a tensor from before the capture, which replays use, has been dropped since. They would go on with its
+  /// last values, so host code between the pieces must not do that.
+  bool has_lost_tensor() const;
 
   static bool capturing();
   /// Whether this is host code between two pieces of a replay.
@@ -31,6 +34,8 @@ class Graph {
   static void before_replay(std::function<void()> on_host);
   /// A view of `x` for a cut's host code. It is valid at this point of a replay, but does not keep `x` alive.
   static Tensor peek(const Tensor& x);
+  /// Runs `use` on fresh views of `peeked` tensors. Any that it keeps becomes a copy, and so stays valid.
+  static void lend(const Tensors& peeked, const std::function<void(Tensors)>& use);
 
   /// Changes whenever a capture starts or ends, and on each replay. What the host believes about device memory
   /// ("this copy is up to date") holds only within one epoch.

@@ -1,3 +1,4 @@
+#include <quern/core/graph.h>
 #include <quern/core/launch.h>
 #include <quern/core/runtime/counting.h>
 #include <quern/core/runtime/runtime.h>
@@ -22,15 +23,14 @@ Out Launch::declare(const Tensor& tensor, bool write) {
   if (tensor.numel() == 0) {
     reads_empty_ |= !write;
   } else {
-    int64_t last = 0;
     for (int d = 0; d < tensor.rank(); ++d) {
       require(!write || tensor.strides()[d] != 0 || tensor.shape()[d] == 1,
               "{}: {} is a broadcast view, and cannot be written", name_, tensor);
-      last += (tensor.shape()[d] - 1) * tensor.strides()[d];
     }
-    accesses_.push_back({begin, begin + (last + 1) * size_of(tensor.dtype()), write});
+    accesses_.push_back({begin, begin + extent_of(tensor.shape(), tensor.strides()) * size_of(tensor.dtype()), write});
     writes_ |= write;
-    if (write) storage.mark_written();
+    if (write) storage.note_write(name_);
+    if (Graph::capturing()) Runtime::of(storage.device()).note_captured(storage.block());
   }
   return {begin, tensor.dtype(), tensor.shape(), tensor.strides()};
 }

@@ -64,6 +64,12 @@ bool is_row_major(const Shape& shape, const Shape& strides) {
   return true;
 }
 
+int64_t extent_of(const Shape& shape, const Shape& strides) {
+  int64_t last = 0;
+  for (int d = 0; d < shape.rank(); ++d) last += (shape[d] - 1) * strides[d];
+  return last + 1;
+}
+
 Shape broadcast(const char* op, const Shape& a, const Shape& b) {
   Shape result = a.rank() >= b.rank() ? a : b;
   for (int d = -1; d >= -std::min(a.rank(), b.rank()); --d) {

@@ -46,6 +46,8 @@ class Shape {
 std::string to_string(const Shape& shape);
 Shape row_major_strides(const Shape& shape);
 bool is_row_major(const Shape& shape, const Shape& strides);
+/// From the first element to the last, of which there must be one.
+int64_t extent_of(const Shape& shape, const Shape& strides);
 /// The shape to which both broadcast, by NumPy's rule. `op` is for the error message.
 Shape broadcast(const char* op, const Shape& a, const Shape& b);
 

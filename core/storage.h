@@ -42,6 +42,9 @@ class Storage {
   /// Counts writes, so that autograd can tell that a saved tensor was overwritten.
   int64_t version() const { return version_; }
   void mark_written() { ++version_; }
+  /// The same for a launch, which is refused after `forbid_writes`.
+  void note_write(const char* op);
+  void forbid_writes(std::string why) { why_read_only_ = std::move(why); }
 
  private:
   Device device_;
@@ -49,6 +52,7 @@ class Storage {
   int64_t start_ = 0;  ///< in bytes
   int64_t version_ = 0;
   std::string complaint_;
+  std::string why_read_only_;
 };
 
 }  // namespace quern

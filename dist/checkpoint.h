@@ -99,7 +99,7 @@ class Checkpointer {
   void prepare();
   /// Saves the step that the optimizer has reached. It waits for the save before and queues a copy to the host, which
   /// only the next update waits for; the files are written in the background. Saving a step again, or the one that
-  /// was resumed, only renews its score and notes. Rank 0's are the ones that count.
+  /// was resumed, only renews its score and notes, and is refused after an `assign`. Rank 0's are the ones that count.
   void save(std::optional<double> score = {}, Texts notes = {});
   /// Returns once the latest save is on disk, or throws what kept it from there.
   void wait();
@@ -119,6 +119,7 @@ class Checkpointer {
   std::shared_ptr<const CheckpointerOptions> options_;
   std::shared_ptr<checkpoint::Snapshot> snapshot_;
   std::optional<int64_t> saved_step_;
+  int64_t saved_assignments_ = 0;  ///< see nn::Store
   bool prepared_ = false;
   std::thread thread_;
   std::shared_future<void> outcome_;

@@ -75,14 +75,16 @@ ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
     if (experts == nullptr) continue;
     const int64_t on_rank = experts->count() / group_.size();
     experts->restrict_to(group_.rank() * on_rank, on_rank);
-    const Layer layer{*experts, std::ssize(rooms_) / 2};
+    const Layer layer{*experts, std::ssize(rooms_) / 2,
+                      std::ranges::any_of(experts->parameters(), &nn::Parameter::trainable)};
     rooms_.resize(rooms_.size() + 2);
     experts->add_hooks({.pre_forward = [this, layer](nn::Call& call) { dispatch(layer, call); },
-                        .post_forward = [this](nn::Call& call) { combine(call); },
+                        .post_forward = [this, layer](nn::Call& call) { combine(layer, call); },
                         .pre_backward = enter_backward,
                         .post_backward = catch_up,
                         .capturable = true,
-                        .sees_gradients = false});
+                        .sees_gradients = false,
+                        .innermost = true});
   }
 }
 
@@ -108,13 +110,16 @@ void ExpertParallel::dispatch(const Layer& layer, nn::Call& call) {
   const int64_t rows = excess_ ? capacity(2 * layer.index + 1, static_cast<double>(tokens * k), most)
                                : std::min(most, round_up(std::llround(Room::margin * pairs.item()) + 1, 1024));
   if (excess_) note_need(2 * layer.index + 1, pairs, rows);
-  layer.experts.set_max_rows(rows);
+  current_pass().economy.expert_rows = rows;
 }
 
-void ExpertParallel::combine(nn::Call& call) {
+void ExpertParallel::combine(const Layer& layer, nn::Call& call) {
   const std::any routes = std::exchange(call.state, {});
-  if (!call.failed)
-    call.outputs = {collect(all_to_all(group_, call.outputs).front(), std::any_cast<const RankRoutes&>(routes))};
+  current_pass().economy.expert_rows = 0;
+  if (call.failed) return;
+  // A rank whose own experts are all frozen still takes part in the backward of the others'.
+  if (call.recorded && layer.trainable) call.outputs = {with_backward(call.outputs.front())};
+  call.outputs = {collect(all_to_all(group_, call.outputs).front(), std::any_cast<const RankRoutes&>(routes))};
 }
 
 int64_t ExpertParallel::capacity(int64_t buffer, double even_need, int64_t most) const {

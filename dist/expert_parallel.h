@@ -36,10 +36,11 @@ class ExpertParallel {
   struct Layer {
     nn::Experts& experts;
     int64_t index;
+    bool trainable;  ///< on any rank
   };
 
   void dispatch(const Layer& layer, nn::Call& call);
-  void combine(nn::Call& call);
+  void combine(const Layer& layer, nn::Call& call);
   int64_t capacity(int64_t buffer, double even_need, int64_t most) const;
   void note_need(int64_t buffer, const Tensor& need, int64_t capacity) const;
 

@@ -28,8 +28,8 @@ Communicator& across_stages(const Mesh& mesh, const std::set<int>& stages) {
   return mesh.world().transport().group(members, "reduce");
 }
 
-Bucket make_bucket(const std::vector<const ParameterPlan*>& entries, const Mesh& mesh, Strategy strategy,
-                   const nn::Placement& placement, const std::shared_ptr<nn::Store>& store) {
+Bucket make_bucket(const Plan& plan, const std::vector<const ParameterPlan*>& entries, const Mesh& mesh,
+                   Strategy strategy, const nn::Placement& placement, const std::shared_ptr<nn::Store>& store) {
   const ParameterPlan& first = *entries.front();
   // A frozen weight has no optimizer state, so sharding it gains something only if it is not kept gathered.
   const bool sharded =
@@ -39,8 +39,9 @@ Bucket make_bucket(const std::vector<const ParameterPlan*>& entries, const Mesh&
   (sharded ? shards : replicas).push_back(Axis::expert_shard);
   if (!first.spread) (sharded ? shards : replicas).push_back(Axis::expert);
 
-  const BucketGroups groups{mesh.group(shards, "gather"), mesh.group(shards, "reduce"), mesh.group(replicas, "reduce"),
-                            across_stages(mesh, first.stages), mesh.world().transport()};
+  const BucketGroups groups{mesh.group(shards, "gather"),   mesh.group(shards, "reduce"),
+                            mesh.group(replicas, "reduce"), across_stages(mesh, first.stages),
+                            mesh.world().transport(),       first.spread && plan.uneven_experts};
   const int count = groups.gather.size();
   const nn::Split split{.index = groups.gather.rank(),
                         .count = count,
@@ -76,7 +77,7 @@ void place(const Plan& plan, const Mesh& mesh, Strategy strategy, const nn::Plac
   for (size_t unit = 0; unit < plan.units.size(); ++unit) {
     std::vector<Bucket> buckets;
     for (const auto& [kind, entries] : kinds[unit])
-      buckets.push_back(make_bucket(entries, mesh, strategy, placement, store));
+      buckets.push_back(make_bucket(plan, entries, mesh, strategy, placement, store));
     if (unit == 0 || !buckets.empty()) units.add(*plan.units[unit], std::move(buckets));
   }
 }
@@ -103,16 +104,15 @@ Statement describe(nn::ModuleBase& model, const ShardOptions& options) {
 
 /// A Step tells each pass which of all ranks' samples it has. In a hand-written loop, every rank would draw the same
 /// dropout masks, and weigh its auxiliary losses as if it were alone.
-void place_passes_among_ranks(nn::ModuleBase& model, const Mesh& mesh, const CallOrder& order) {
-  const auto enter = [&order, rank = mesh.index(Mesh::data_axes()),
-                      ranks = mesh.size(Mesh::data_axes())](nn::Call& /*call*/) {
-    if (order.in_schedule()) return;
+void place_passes_among_ranks(nn::ModuleBase& unit, const Mesh& mesh) {
+  const auto enter = [rank = mesh.index(Mesh::data_axes()), ranks = mesh.size(Mesh::data_axes())](nn::Call& /*call*/) {
     Pass& pass = current_pass();
+    if (std::exchange(pass.microbatch.among_ranks, true)) return;
     pass.frames.back().key = derive_key(pass.frames.back().key, rank);
     pass.microbatch.share /= ranks;
   };
-  const auto leave = [](nn::Call& call) { current_pass().microbatch.share = call.microbatch.share; };
-  model.add_hooks({.pre_forward = enter, .post_forward = leave, .capturable = true});
+  const auto leave = [](nn::Call& call) { current_pass().microbatch = call.microbatch; };
+  unit.add_hooks({.pre_forward = enter, .post_forward = leave, .capturable = true, .outermost = true});
 }
 
 }  // namespace
@@ -139,6 +139,8 @@ void ShardedModel::sum_across_stages() {
   call_order_->run([&] { units_->sum_across_stages(); });
 }
 
+void ShardedModel::mark_gradients_finished() { units_->mark_gradients_finished(); }
+
 void ShardedModel::sum_over_processes(const Tensor& x) { everyone_.all_reduce(x); }
 
 void ShardedModel::max_over_processes(const Tensor& x) { everyone_.all_reduce(x, Reduction::max); }
@@ -160,8 +162,10 @@ std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& wo
   }
   sharded->chunk_bounds_ = plan.chunk_bounds;
   place(plan, mesh, strategy_for_stage(plan, options), placement, sharded, *sharded->units_);
-  for (nn::ModuleBase* unit : plan.units) sharded->call_order_->watch(*unit);
-  place_passes_among_ranks(model, mesh, *sharded->call_order_);
+  for (nn::ModuleBase* unit : plan.units) {
+    place_passes_among_ranks(*unit, mesh);
+    sharded->call_order_->watch(*unit);
+  }
   if (options.ep > 1) sharded->expert_parallel_ = std::make_unique<ExpertParallel>(model, mesh);
   return sharded;
 }

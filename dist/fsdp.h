@@ -59,6 +59,8 @@ class ShardedModel final : public nn::Store {
 
   /// Completes the gradients of weights that several stages hold. Once a step, before `finish_gradients`.
   void sum_across_stages();
+  /// After a graph has replayed a whole step.
+  void mark_gradients_finished();
 
   Mesh mesh_;
   Communicator& everyone_;

@@ -2,10 +2,14 @@
 
 namespace quern::dist {
 
-GraphChoice choose_graph_mode(nn::ModuleBase& model, GraphMode wanted) {
+GraphChoice choose_graph_mode(nn::ModuleBase& model, const nn::Outsiders& outsiders, GraphMode wanted) {
   if (wanted == GraphMode::none) return {};
   GraphChoice safest{GraphMode::step};
-  for (const nn::ModuleBase* module : model.modules()) {
+  if (!outsiders.trained().empty())
+    safest = {GraphMode::none, fmt::format("the model trains {}, which is not its own", outsiders.trained())};
+  std::vector<nn::ModuleBase*> modules = model.modules();
+  modules.append_range(outsiders.modules());
+  for (const nn::ModuleBase* module : modules) {
     if (wanted == GraphMode::automatic && !module->capturable()) {
       return {GraphMode::none, fmt::format("{} has not declared itself capturable", module->label())};
     }

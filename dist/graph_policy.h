@@ -3,7 +3,7 @@
 #include <string>
 
 #include <quern/dist/modes.h>
-#include <quern/nn/module.h>
+#include <quern/nn/outsiders.h>
 
 namespace quern::dist {
 
@@ -13,6 +13,6 @@ struct GraphChoice {
 };
 
 /// Asking for a mode vouches for the model's modules, but never for a hook: one that the mode cannot serve is refused.
-GraphChoice choose_graph_mode(nn::ModuleBase& model, GraphMode wanted);
+GraphChoice choose_graph_mode(nn::ModuleBase& model, const nn::Outsiders& outsiders, GraphMode wanted);
 
 }  // namespace quern::dist

@@ -50,9 +50,10 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
       options_(options),
       layout_(layout_of(model, optimizer)),
       others_(trained_by_others(model, optimizer)),
+      outsiders_(model),
       balancer_(model),
       fp8_(nn::Fp8::of(model)),
-      choice_(choose_graph_mode(model, options.graph)) {
+      choice_(choose_graph_mode(model, outsiders_, options.graph)) {
   require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
 }
 
@@ -133,15 +134,17 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
     signature.hooks.append_range(module->hooks());
     signature.recomputed.push_back(module->recomputes());
   }
+  for (const nn::ModuleBase* module : outsiders_.modules()) signature.hooks.append_range(module->hooks());
   return signature;
 }
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
-  choice_ = choose_graph_mode(*model_, options_.graph);
+  choice_ = choose_graph_mode(*model_, outsiders_, options_.graph);
   std::ranges::for_each(optimizer_->parameters(), &nn::Parameter::clear_gradient);
   std::ranges::for_each(others_, &nn::Parameter::clear_gradient);
   Signature signature = signature_of(batch);
-  const bool is_eager = signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none;
+  const bool is_eager = signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none ||
+                        (graph_ && graph_->has_lost_tensor());
   // If one rank is, all are: a replay runs no host code, and so has no calls to compare.
   if (layout_->mesh().world().agree({.call = "queues a step", .flag = is_eager})) {
     drop_graph();
@@ -154,7 +157,8 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
   raw::copy(batch.targets, graph_inputs_.targets);
   if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
   layout_->call_order().run([&] { graph_.value().replay(); });
-  std::ranges::for_each(optimizer_->parameters(), &nn::Parameter::mark_stepped);
+  layout_->mark_gradients_finished();
+  optimizer_->mark_stepped();
   std::ranges::for_each(others_, &nn::Parameter::mark_gradient_present);
   return graph_outputs_;
 }
@@ -175,7 +179,10 @@ void Step::capture(const nn::Batch& batch) {
     graph_.emplace(batch.inputs.device(), [&] { graph_outputs_ = launch(graph_inputs_); });
   } catch (const Error& error) {
     if (typeid(error) != typeid(Error)) throw;
-    fail("{}. The step ran eagerly, so a module or hook may be wrongly declared capturable", error.what());
+    fail(
+        "{}. The step ran eagerly, so a module or hook may be wrongly declared capturable, or the model may use what a "
+        "hook that is not capturable gives it",
+        error.what());
   }
 }
 
@@ -216,7 +223,13 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
       .paired = options_.overlap && experts != nullptr,
       .pass = {.may_repeat = experts != nullptr, .step = optimizer_->steps(), .frames = {{.key = options_.seed}}},
       .scale = scale};
+  const auto watching = outsiders_.watch();
   const auto [loss, auxiliary] = Executor::run(*model_, *layout_, job);
+  require(
+      experts == nullptr || outsiders_.trained().empty(),
+      "Step: {} would get its gradient again if this step were repeated, as one with spread experts may be; add its "
+      "module to the model",
+      outsiders_.trained());
 
   layout_->sum_across_stages();
   Outputs outputs{.sums = stack({loss * scale, auxiliary})};

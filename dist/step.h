@@ -54,7 +54,7 @@ struct Score {
 
 /// One optimizer step under any layout: the schedule, one scale factor for all microbatches and ranks, the update,
 /// and its capture as a graph. The first step runs eagerly and the second is captured; so again after any change
-/// of the batch's shape or of the model's hooks.
+/// of the batch's shape or of the model's hooks, and after a tensor that the graph uses has been dropped.
 class Step {
  public:
   /// The model has its memory from `fully_shard` or `nn::initialize`. It and the optimizer must outlive this.
@@ -102,6 +102,7 @@ class Step {
   StepOptions options_;
   std::shared_ptr<ShardedModel> layout_;
   nn::Parameters others_;  ///< trainable, but not by this optimizer
+  nn::Outsiders outsiders_;
   nn::Balancer balancer_;
   nn::Fp8* fp8_;
   GraphChoice choice_;

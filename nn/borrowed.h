@@ -13,7 +13,8 @@ class Borrowed {
   /// `name` is for the error, such as "the model of a Step".
   Borrowed(T& object, const char* name) : object_(&object), lifetime_(object.lifetime()), name_(name) {}
 
-  void require_alive() const { require(!lifetime_.expired(), "{} has been destroyed", name_); }
+  bool is_alive() const { return !lifetime_.expired(); }
+  void require_alive() const { require(is_alive(), "{} has been destroyed", name_); }
   T& operator*() const {
     require_alive();
     return *object_;

@@ -51,22 +51,27 @@ FlatParameters::FlatParameters(Parameters parameters, const Placement& placement
       placement.dtype == DType::f32 ? value_shard_ : Tensor::empty(value_shard_.shape(), DType::f32, placement.device);
 
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    place(i, placement, master, split.counted);
     parameters_[i].state().store = store;
+    place(i, placement, master, split);
   }
 }
 
-void FlatParameters::place(size_t index, const Placement& placement, const Tensor& master, bool counted) const {
+void FlatParameters::place(size_t index, const Placement& placement, const Tensor& master, const Split& split) const {
   Parameter::State& state = parameters_[index].state();
-  const char* why_unreadable = size_ > 0
-                                   ? "is not gathered: it can be read only inside a call of its unit"
-                                   : "is on other ranks: a link of a pipeline must name every module that it uses";
+  const char* why_unreadable = size_ > 0 ? "is not gathered: it can be read only inside a call of its unit"
+                                         : "is on other ranks: a spread expert stays on its own, and a link of a "
+                                           "pipeline must name every module that it uses";
   state.value = unbound(state.shape, placement.dtype, placement.device,
                         fmt::format("parameter {} {}", state.name, why_unreadable));
+  if (placement.dtype != DType::f32 || !split.keeps_values) {
+    state.value.storage()->forbid_writes(
+        fmt::format("a write to parameter {} would reach only a passing copy; use `assign`", state.name));
+  }
   if (state.trainable) {
     state.gradient = unbound(state.shape, DType::f32, placement.device,
                              fmt::format("parameter {} can get a gradient only inside a call of its unit", state.name));
-    state.value = state.value.with_origin({.slot = GradientSlot::of_leaf(state.gradient)});
+    state.value = state.value.with_origin(
+        {.slot = GradientSlot::of_leaf(state.gradient, parameters_[index].store().contributions)});
   }
 
   const int64_t begin = offsets_[index];
@@ -76,7 +81,7 @@ void FlatParameters::place(size_t index, const Placement& placement, const Tenso
       .master = overlap(master, own_begin_, begin, end),
       .compute = placement.dtype == DType::f32 ? Tensor() : overlap(value_shard_, own_begin_, begin, end),
       .gradient = overlap(gradient_shard_, own_begin_, begin, end),
-      .counted = counted,
+      .counted = split.counted,
   };
 
   kernels::sample(state.init.distribution, derive_key(placement.seed, key_of(state.name)), shard.begin, {},

@@ -52,7 +52,7 @@ class FlatParameters {
   int64_t version() const;
 
  private:
-  void place(size_t index, const Placement& placement, const Tensor& master, bool counted) const;
+  void place(size_t index, const Placement& placement, const Tensor& master, const Split& split) const;
   void bind(Tensor Parameter::State::* view, const Tensor& whole) const;
 
   Parameters parameters_;

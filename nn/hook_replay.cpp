@@ -36,7 +36,16 @@ struct Snapshot {
     };
     swap_weights();
     const ScopeExit restore(swap_weights);
-    return replay_hook(hook, call, state);
+    bool intervened = false;
+    Graph::lend(call.inputs, [&](Tensors inputs) {
+      Graph::lend(call.outputs, [&](Tensors outputs) {
+        Call shown = call;
+        shown.inputs = std::move(inputs);
+        shown.outputs = std::move(outputs);
+        intervened = replay_hook(hook, std::move(shown), state);
+      });
+    });
+    return intervened;
   }
 };
 

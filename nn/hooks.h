@@ -64,6 +64,8 @@ struct Hooks {
   bool sees_gradients = true;
   /// Runs before, and after, all hooks added so far.
   bool outermost = false;
+  /// Runs between `forward` and all hooks added later.
+  bool innermost = false;
 };
 
 /// Hooks as a module holds them.

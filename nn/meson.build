@@ -29,6 +29,7 @@ nn_lib = library(
     'moe/experts.cpp',
     'moe/router.cpp',
     'optimizer.cpp',
+    'outsiders.cpp',
     'parameter.cpp',
   ),
   dependencies: [autograd_dep, json_dep],

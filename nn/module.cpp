@@ -8,6 +8,7 @@
 #include <quern/core/graph.h>
 #include <quern/nn/hooked_call.h>
 #include <quern/nn/module.h>
+#include <quern/nn/outsiders.h>
 
 namespace quern::nn {
 namespace {
@@ -25,10 +26,18 @@ std::string ModuleBase::full_name(const std::string& name) const { return path_.
 void ModuleBase::adopt(const std::string& name, std::unique_ptr<ModuleBase> child) {
   require(!name.empty() && std::ranges::none_of(children_, [&](const auto& other) { return other->name_ == name; }),
           "a child module needs a name of its own, not \"{}\"", name);
+  if (!child->parameters().empty()) require_no_memory(name);
   child->name_ = name;
   child->name_key_ = key_of(name);
   child->parent_ = this;
   children_.emplace_back(std::move(child))->rename();
+}
+
+void ModuleBase::require_no_memory(const std::string& newcomer) const {
+  for (const ModuleBase* above = this; above != nullptr; above = above->parent_) {
+    require(!above->store_, "{} comes too late: add it before the model is initialized or sharded",
+            full_name(newcomer));
+  }
 }
 
 void ModuleBase::rename() {
@@ -40,6 +49,7 @@ void ModuleBase::rename() {
 }
 
 Parameter ModuleBase::add_parameter(const std::string& name, const Shape& shape, const Init& init) {
+  require_no_memory(name);
   return parameters_.emplace_back(OwnParameter{name, Parameter(full_name(name), shape, init), false}).parameter;
 }
 
@@ -52,6 +62,9 @@ Parameter ModuleBase::add_state(const std::string& name, const Shape& shape, con
 
 Parameter ModuleBase::tie(const std::string& name, const Parameter& parameter) {
   require(static_cast<bool>(parameter), "{} cannot be tied to an absent parameter", name);
+  require(!std::ranges::contains(parameters_, name, &OwnParameter::name),
+          "{} exists already, and cannot be tied; write a module that computes with the tied parameter",
+          full_name(name));
   return parameters_.emplace_back(OwnParameter{name, parameter, true}).parameter;
 }
 
@@ -110,11 +123,13 @@ HookHandle ModuleBase::add_hooks(Hooks hooks) {
   require(!Graph::replaying(),
           "a hook cannot add hooks to {} between the pieces of a graph; do that between steps, or run without graphs",
           label());
-  const auto position = hooks.outermost ? hooks_->begin() : hooks_->end();
+  const auto is_innermost = [](const auto& installed) { return installed->hooks.innermost; };
+  const auto position = hooks.outermost ? hooks_->begin() : std::ranges::find_if(*hooks_, is_innermost);
   return {hooks_, *hooks_->insert(position, std::make_shared<InstalledHooks>(InstalledHooks{std::move(hooks)}))};
 }
 
 Tensors ModuleBase::invoke(Tensors inputs, const Body& body) {
+  Outsiders::note_call(*this);
   Pass& pass = current_pass();
   const Override tape(pass.tape, pass.records ? Tape::current() : pass.tape);
   Frame& caller = pass.frames.back();

@@ -99,6 +99,7 @@ class ModuleBase {
   };
 
   void adopt(const std::string& name, std::unique_ptr<ModuleBase> child);
+  void require_no_memory(const std::string& newcomer) const;
   void rename();
   std::string full_name(const std::string& name) const;
   std::vector<ModuleBase*> outermost(const std::function<bool(const std::string& path)>& matches);

@@ -179,6 +179,9 @@ void Optimizer::step(const Tensor& cancel) {
   require(!cancel || cancel.numel() == 1, "optimizer: cancel must be one value, not {}", cancel);
   for (const Store* finished = nullptr; const Parameter& parameter : parameters_) {
     if (std::exchange(finished, &parameter.store()) != &parameter.store()) parameter.store().finish_gradients();
+    require(parameter.gradient_used_by().value_or(number_) == number_,
+            "optimizer: another one has used and cleared the gradient of {}; give each parameter to only one",
+            parameter.name());
     parameter.settle_gradient();
   }
   const UpdatePolicy policy{common_.schedule, static_cast<float>(common_.max_grad_norm), common_.beta1, common_.beta2};
@@ -186,7 +189,11 @@ void Optimizer::step(const Tensor& cancel) {
   kernels::plan_update(policy, cancel ? where(cancel, Tensor::full({}, -1, DType::f32, sum.device()), sum) : sum,
                        state_);
   for (const Run& run : runs_) update(run);
-  std::ranges::for_each(parameters_, &Parameter::mark_stepped);
+  mark_stepped();
+}
+
+void Optimizer::mark_stepped() const {
+  for (const Parameter& parameter : parameters_) parameter.mark_stepped(number_);
 }
 
 void Optimizer::zero_grad() const {

@@ -38,6 +38,8 @@ class Optimizer {
   /// Clips, updates, and clears the gradients. A parameter that backward did not reach has a gradient of zero.
   /// Where `cancel`, one value on the device, is not 0, the gradients are dropped and the step does not count.
   void step(const Tensor& cancel = {});
+  /// The host's part of that, for after a graph has replayed it.
+  void mark_stepped() const;
   /// Discards the gradients without an update.
   void zero_grad() const;
   /// Changes the rate that the schedule scales.

@@ -4,6 +4,7 @@
 #include <quern/core/graph.h>
 #include <quern/core/raw.h>
 #include <quern/core/storage.h>
+#include <quern/nn/outsiders.h>
 #include <quern/nn/parameter.h>
 
 namespace quern::nn {
@@ -32,7 +33,9 @@ Parameter::State& Parameter::state() const {
 
 Parameter::State& Parameter::placed() const {
   require(static_cast<bool>(state().value),
-          "parameter {} has no memory yet: pass its model to nn::initialize or dist::fully_shard first", name());
+          "parameter {} has no memory yet: pass its model to nn::initialize or dist::fully_shard first. A module is "
+          "part of a model only through `add`",
+          name());
   return *state_;
 }
 
@@ -41,7 +44,12 @@ void Parameter::freeze() const {
   state_->trainable = false;
 }
 
-Tensor Parameter::value() const { return state_ ? placed().value : Tensor(); }
+Tensor Parameter::value() const {
+  if (!state_) return {};
+  const Tensor& value = placed().value;
+  Outsiders::note_read(*this);
+  return value;
+}
 
 const Shard& Parameter::shard() const { return placed().shard; }
 
@@ -60,8 +68,8 @@ Tensor Parameter::assemble(const Tensor& part) const {
 
 Tensor Parameter::full() const {
   store().announce(fmt::format("calls full() of {}", name()), {});
-  const Tensor copy = assemble(shard().master);
-  if (!trainable() || (!current_pass().records && !current_pass().will_recompute)) return copy;
+  Tensor copy = assemble(shard().master);
+  if (!trainable() || !current_pass().differentiates()) return copy;
   return copy.with_origin(
       {.tape = Tape::refusing(
            fmt::format("full() of {}, a copy that has no gradient; compute with the parameter inside its module, where "
@@ -76,7 +84,7 @@ Tensor Parameter::full_gradient() const {
           "the gradient of {} is not reduced in the middle of a pass; read it after backward or the step", name());
   store().announce(fmt::format("calls full_gradient() of {}", name()), {});
   store().finish_gradients();
-  if (state().stepped_at != backward_count()) settle_gradient();
+  if (!gradient_used_by()) settle_gradient();
   return assemble(shard().gradient);
 }
 
@@ -105,14 +113,19 @@ void Parameter::settle_gradient() const {
 }
 
 void Parameter::clear_gradient() const {
-  state().stepped_at.reset();
+  state().stepped_by.reset();
   if (trainable()) slot().set_written(false);
 }
 
-void Parameter::mark_stepped() const {
+void Parameter::mark_stepped(int64_t optimizer) const {
   placed().value.storage()->mark_written();
   clear_gradient();
-  state().stepped_at = backward_count();
+  state().stepped_by = optimizer;
+  state().stepped_at = *store().contributions;
+}
+
+std::optional<int64_t> Parameter::gradient_used_by() const {
+  return state().stepped_at == *store().contributions ? state().stepped_by : std::nullopt;
 }
 
 void Parameter::mark_assigned() const {

@@ -45,7 +45,8 @@ class Store {
 
   /// How often any of its weights has been set from outside, and not by an optimizer.
   int64_t assignments = 0;
-  int64_t optimizers = 0;  ///< that have been made for it
+  int64_t optimizers = 0;                                                ///< that have been made for it
+  std::shared_ptr<int64_t> contributions = std::make_shared<int64_t>();  ///< of backwards to its gradients
 };
 
 /// One handle for life. Copies are the same parameter, which is how weights are tied. It gets its memory later,
@@ -55,6 +56,9 @@ class Parameter {
   /// An absent parameter, whose value is an absent tensor.
   Parameter() = default;
   Parameter(std::string name, const Shape& shape, const Init& init);
+  Parameter(const Parameter&) = default;
+  /// Not to a temporary, where `b.weight() = a.weight()` would look like tying.
+  Parameter& operator=(const Parameter&) & = default;
 
   explicit operator bool() const { return state_ != nullptr; }
   bool operator==(const Parameter&) const = default;
@@ -75,8 +79,8 @@ class Parameter {
   /// A copy of the whole f32 master. It has no gradient, so a loss can use that of a trainable one only detached.
   /// On a sharded model, all processes must call this and the next together.
   Tensor full() const;
-  /// A copy of the gradient so far. From an update until the next backward, it is the one that was used, unclipped.
-  /// A sharded model has none inside a pass.
+  /// A copy of the gradient so far. From an update until the model's next backward, it is the one that was used,
+  /// unclipped. A sharded model has none inside a pass.
   Tensor full_gradient() const;
   /// Sets the master and its compute copy from the whole parameter. All processes must call it, with the same values,
   /// and are compared.
@@ -95,7 +99,9 @@ class Parameter {
   /// Says that a graph has left a gradient in the shard.
   void mark_gradient_present() const { slot().set_written(true); }
   /// Tells autograd and gathered copies that an optimizer has changed the shard, and clears the gradient.
-  void mark_stepped() const;
+  void mark_stepped(int64_t optimizer) const;
+  /// The number of the optimizer that has used the gradient, if the model has had no backward since.
+  std::optional<int64_t> gradient_used_by() const;
   /// Tells them that it was set from outside, which `assignments` counts.
   void mark_assigned() const;
   int64_t assignments() const { return state().assignments; }
@@ -111,7 +117,8 @@ class Parameter {
     bool trainable = true;
     bool is_state = false;
     int64_t assignments = 0;
-    std::optional<int64_t> stepped_at;  ///< the `backward_count` of the update that cleared the gradient, if one did
+    std::optional<int64_t> stepped_by;  ///< the optimizer whose update cleared the gradient, if one did
+    int64_t stepped_at = 0;             ///< the store's contributions then
     Tensor value;                       ///< over a storage that is bound to wherever the whole values are
     Tensor gradient;                    ///< likewise
     Shard shard;

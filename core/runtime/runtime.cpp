@@ -219,7 +219,12 @@ Recording Runtime::cut_capture() {
   return recording;
 }
 
-std::pair<Recording, std::shared_ptr<void>> Runtime::end_capture() {
+void Runtime::note_captured(const std::shared_ptr<Block>& block) {
+  const std::scoped_lock lock(mutex_);
+  if (capture_ && block->serial < capture_->first_block) capture_->older.try_emplace(block->serial, block);
+}
+
+std::pair<Recording, CapturedMemory> Runtime::end_capture() {
   const std::scoped_lock lock(mutex_);
   const ScopeExit leave([&] {
     const std::vector<Block> retired = std::move(capture_.value().retired);
@@ -227,7 +232,11 @@ std::pair<Recording, std::shared_ptr<void>> Runtime::end_capture() {
     for (const Block& block : retired) free(block);
   });
   Recording recording = end_piece();
-  return {std::move(recording), allocator_.pin(capture_.value().touched)};
+  CapturedMemory memory{allocator_.pin(capture_.value().touched)};
+  for (const auto& [serial, block] : capture_.value().older) {
+    if (!block.expired()) memory.older.push_back(block);
+  }
+  return {std::move(recording), std::move(memory)};
 }
 
 void Runtime::replay(const Recording& recording, int stream) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -19,6 +20,12 @@ struct Recording {
   Work replay;
   std::vector<Access> accesses;
   std::vector<int> streams;
+};
+
+/// What all the pieces of a capture use.
+struct CapturedMemory {
+  std::shared_ptr<void> pin;                ///< keeps it from other use
+  std::vector<std::weak_ptr<Block>> older;  ///< those that were there before the capture, and after it
 };
 
 /// One device's streams, memory and history. It is the only code that makes a stream wait.
@@ -55,8 +62,10 @@ class Runtime {
   void begin_capture(int origin);
   /// Ends the current piece of the capture, and starts the next.
   Recording cut_capture();
-  /// Returns the last piece, and what keeps the memory of all the pieces from other use.
-  std::pair<Recording, std::shared_ptr<void>> end_capture();
+  /// Says that a launch of the capture uses `block`.
+  void note_captured(const std::shared_ptr<Block>& block);
+  /// Returns the last piece too.
+  std::pair<Recording, CapturedMemory> end_capture();
   void replay(const Recording& recording, int stream);
 
  private:
@@ -73,8 +82,9 @@ class Runtime {
     int origin = 0;
     int64_t first_block = 0;
     Timeline timeline;
-    std::vector<Access> touched;  ///< by the finished pieces
-    std::vector<Block> retired;   ///< older than the capture, and freed during it
+    std::vector<Access> touched;                    ///< by the finished pieces
+    std::vector<Block> retired;                     ///< older than the capture, and freed during it
+    std::map<int64_t, std::weak_ptr<Block>> older;  ///< that it uses, by serial
   };
   struct InFlight {
     Mark mark;

@@ -134,17 +134,21 @@ Search Checkpointer::resume(bool fresh_moments) {
     for (const auto& [folder, fault] : search.damaged) set_aside(folder);
   });
   if (search.found) saved_step_ = search.found->step();
+  saved_assignments_ = model.store()->assignments;
   return search;
 }
 
 void Checkpointer::save(std::optional<double> score, Texts notes) {
-  model_.require_alive();
+  const int64_t assignments = model_->store()->assignments;
   world_.agree({"saves a checkpoint to " + root_.string()});
   prepare();
   wait();
   wait_for_work_in(root_);
   Save save{root_, world_, channel_, options_, {optimizer_->counters(), score, std::move(notes)}};
   if (save.step() == saved_step_) {
+    require(assignments == saved_assignments_,
+            "step {} is in {} already, without the weights that were assigned since; save them to another folder",
+            save.step(), root_.string());
     in_background([save] { save.renew(); });
     return;
   }
@@ -158,6 +162,7 @@ void Checkpointer::save(std::optional<double> score, Texts notes) {
     });
   }
   saved_step_ = save.step();
+  saved_assignments_ = assignments;
   in_background([save, snapshot = snapshot_, copied = snapshot_->take()]() mutable {
     copied.wait();
     save.write(*snapshot);

@@ -2,7 +2,6 @@
 #include <ranges>
 
 #include <quern/core/graph.h>
-#include <quern/core/scope_exit.h>
 #include <quern/dist/comm/transport.h>
 
 namespace quern::dist {
@@ -24,6 +23,7 @@ Communicator& Transport::group(const std::vector<int>& members, std::string_view
   known = communicators_.emplace_back(std::move(made)).get();
   if (members.size() > 1) {
     known->set_check([this, first = members.front(), is_world = stream == world_stream](Statement statement) {
+      if (skips_checks_) return;
       statement.group = first;
       is_world ? agree(statement) : agree_in_stage(std::move(statement));
     });

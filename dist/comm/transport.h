@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <quern/core/scope_exit.h>
 #include <quern/dist/comm/channel.h>
 #include <quern/dist/comm/communicator.h>
 
@@ -33,6 +34,8 @@ class Transport : public std::enable_shared_from_this<Transport> {
   void run_apart(const std::vector<int>& stage, const std::function<void()>& work);
   /// Runs `work`, in which every agreement is refused.
   void run_alone(const std::function<void()>& work);
+  /// If `skip`, collectives start unchecked while the result lives: for those that only some groups have.
+  [[nodiscard]] Override<bool> skip_checks(bool skip) { return {skips_checks_, skip}; }
   /// Like Graph::epoch, but moved only by graphs that all ranks have.
   int64_t epoch() const;
   /// Counts from 1, alike on all ranks, for telling things apart in statements.
@@ -64,6 +67,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   std::vector<int> stage_;  ///< empty unless the ranks are apart
   bool left_pipeline_ = false;
   bool alone_ = false;
+  bool skips_checks_ = false;
   int64_t graph_events_ = 0;
   std::pair<int64_t, int64_t> checked_cuts_{-1, 0};  ///< a capture's epoch, and its cuts at the latest statement
   int64_t numbers_given_ = 0;

@@ -10,6 +10,7 @@ void Bucket::gather(bool insist) {
     const StreamScope scope(groups_.gather.stream());
     const Tensor& shard = flat_.value_shard();
     whole_values_ = kept ? kept : Tensor::empty({flat_.size()}, shard.dtype(), shard.device());
+    const auto unchecked = groups_.transport.skip_checks(groups_.uneven);
     groups_.gather.all_gather(shard, whole_values_);
     gathered_at_ = now;
   }
@@ -61,6 +62,7 @@ Tensor Bucket::close_gradients(bool last_microbatch) {
 
 void Bucket::scatter_whole_gradient() {
   const Tensor sum = shard_has_sum_ ? flat_.own_part(whole_gradient_) : flat_.gradient_shard();
+  const auto unchecked = groups_.transport.skip_checks(groups_.uneven);
   groups_.reduce.reduce_scatter(whole_gradient_, sum);
   const StreamScope scope(groups_.reduce.stream());
   if (shard_has_sum_) raw::add_to(flat_.gradient_shard(), sum);
@@ -77,6 +79,7 @@ void Bucket::finish_gradients() {
   if (sums_ != Sums::partial) return;
   sums_ = Sums::complete;
   const Tensor& shard = flat_.gradient_shard();
+  const auto unchecked = groups_.transport.skip_checks(groups_.uneven);
   if (flat_.kept_gradients() && groups_.reduce.size() > 1) groups_.reduce.reduce_scatter(flat_.kept_gradients(), shard);
   groups_.replicas.all_reduce(shard);
 }
@@ -87,6 +90,7 @@ void Bucket::sum_across_stages() {
     close_gradients(false);
   }
   finish_gradients();
+  const auto unchecked = groups_.transport.skip_checks(groups_.uneven);
   groups_.stages.all_reduce(flat_.gradient_shard());
 }
 

@@ -11,7 +11,9 @@ struct BucketGroups {
   Communicator& reduce;    ///< the same ranks, on the stream of the reductions
   Communicator& replicas;  ///< those that hold this same shard, and see other samples
   Communicator& stages;    ///< those that hold it for other pipeline stages, as with tied embeddings
-  const Transport& transport;
+  Transport& transport;
+  /// Other ranks of the stage may have no such bucket, so its collectives rest on their agreeing to call the unit.
+  bool uneven = false;
 };
 
 /// Parameters that are gathered, and whose gradients are reduced, as one flat buffer.
@@ -31,6 +33,8 @@ class Bucket {
   void abandon_gradients();
   /// Starts the reductions that are still owed within this stage.
   void finish_gradients();
+  /// Says that none is owed.
+  void mark_gradients_finished() { sums_ = sums_ == Sums::none ? sums_ : Sums::complete; }
 
   /// Whether other stages train it too. Then it holds one parameter.
   bool spans_stages() const { return groups_.stages.size() > 1 && flat_.trainable(); }

@@ -25,7 +25,6 @@ class CallOrder {
   void run(const std::function<void()>& work) const;
   /// The same for a Step's passes.
   void run_schedule(const std::function<void()>& passes);
-  bool in_schedule() const { return in_schedule_; }
 
  private:
   void enter(nn::Call& call);

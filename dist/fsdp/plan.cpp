@@ -75,6 +75,16 @@ std::map<std::string, bool> expert_ownership(ModuleBase& model, const Mesh& mesh
   return owned;
 }
 
+bool is_partly_frozen(const ModuleBase* module) {
+  const auto* experts = dynamic_cast<const nn::Experts*>(module);
+  if (experts == nullptr) return false;
+  const auto differs_from_first = [&](int64_t expert) {
+    return !std::ranges::equal(experts->parameters_of(expert), experts->parameters_of(0), {}, &nn::Parameter::trainable,
+                               &nn::Parameter::trainable);
+  };
+  return std::ranges::any_of(std::views::iota(int64_t{0}, experts->count()), differs_from_first);
+}
+
 }  // namespace
 
 Plan make_plan(ModuleBase& model, const Mesh& mesh, const ShardOptions& options) {
@@ -97,6 +107,7 @@ Plan make_plan(ModuleBase& model, const Mesh& mesh, const ShardOptions& options)
     for (const auto& [alias, parameter] : module->own_parameters()) users[parameter.name()].push_back(module);
   }
   const auto experts = expert_ownership(model, mesh);
+  plan.uneven_experts = std::ranges::any_of(model.modules(), is_partly_frozen);
   for (const nn::Parameter& parameter : model.parameters()) {
     ParameterPlan& entry = plan.parameters.emplace_back(ParameterPlan{parameter});
     auto& modules = users.at(parameter.name());

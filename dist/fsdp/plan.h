@@ -20,6 +20,7 @@ struct Plan {
   std::vector<int64_t> chunk_bounds;
   std::vector<nn::ModuleBase*> units;  ///< on this stage, the root first
   std::vector<ParameterPlan> parameters;
+  bool uneven_experts = false;  ///< some ranks may have frozen, or trainable, ones of a layer where others have none
 };
 
 Plan make_plan(nn::ModuleBase& model, const Mesh& mesh, const ShardOptions& options);

@@ -62,6 +62,10 @@ void Units::finish_gradients() {
   backward_.end();
 }
 
+void Units::mark_gradients_finished() {
+  for (const auto& unit : units_) std::ranges::for_each(unit->buckets, &Bucket::mark_gradients_finished);
+}
+
 void Units::sum_across_stages() {
   std::map<std::string, Bucket*> shared;  // by name, since a weight may have another unit on another stage
   for (const auto& unit : units_) {

@@ -16,6 +16,7 @@ class Units {
   /// Add the root first, even with no buckets.
   void add(nn::ModuleBase& module, std::vector<Bucket> buckets);
   void finish_gradients();
+  void mark_gradients_finished();
   void sum_across_stages();
 
   int64_t gathered() const;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <ranges>
 
 #include <quern/autograd/tape.h>
@@ -74,7 +75,8 @@ void Executor::forward(const Task& task) {
       .count = job_.microbatches,
       .share = static_cast<double>(end - begin) / static_cast<double>(rows * mesh.size(Mesh::data_axes())),
       .first_sample = mesh.index(Mesh::data_axes()) * rows + begin,
-      .samples = end - begin};
+      .samples = end - begin,
+      .among_ranks = true};
   const PassScope pass_scope(pass);
   const StreamScope stream_scope(stream_);
   if (job_.scale) pass.tape = std::make_shared<Tape>();
@@ -88,6 +90,9 @@ void Executor::forward(const Task& task) {
     batch.stage.input = input.with_origin({.slot = flight.input_gradient});
   }
   flight.output = model_(batch);
+  require(chunks_ == 1 || std::ranges::none_of(model_.hooks(), &nn::InstalledHooks::intervened),
+          "a hook on the root replaced a tensor or added a loss, but in a pipeline it fires for each chunk of links; "
+          "hook the module that it is meant for");
 
   if (task.chunk + 1 == chunks_) {
     require(flight.output && flight.output.numel() == 1, "a model must give its summed loss, one value, not {}",
@@ -101,8 +106,7 @@ void Executor::forward(const Task& task) {
   }
   if (pass.auxiliary_loss) auxiliary_losses_[task] = pass.auxiliary_loss;
   // Auxiliary losses need their backward even if the output wants none.
-  if (pass.auxiliary_loss && pass.tape && !wants_gradient(flight.output))
-    flight.output = pass.tape->add_op("end", {}, {flight.output}, [](const Tensors& /*dy*/, Slots /*dx*/) {}).front();
+  if (pass.auxiliary_loss && pass.tape) flight.output = with_backward(flight.output);
   if (job_.scale) flights_[task] = std::move(flight);
 }
 
@@ -113,7 +117,7 @@ void Executor::backward(const Task& task) {
   const Tensor gradient = task.chunk + 1 == chunks_ ? raw::reshape(job_.scale, flight.output.shape())
                                                     : std::move(inbox_.extract({true, task}).mapped());
   // The first chunk of a pipeline may be wholly frozen.
-  if (chunks_ == 1 || wants_gradient(flight.output)) quern::backward({flight.output}, {gradient});
+  if (task.chunk + 1 == chunks_ || wants_gradient(flight.output)) quern::backward({flight.output}, {gradient});
   if (task.chunk == 0) return;
 
   const Tensor found = flight.input_gradient->take();

@@ -29,7 +29,7 @@ Tensor Experts::forward(const Tensor& x, const Tensor& chosen, const Tensor& wei
     matrices.up.push_back(expert[1]);
     matrices.down.push_back(expert[2]);
   }
-  return expert_mlp(x, chosen, weights, matrices, max_rows_);
+  return expert_mlp(x, chosen, weights, matrices, current_pass().economy.expert_rows);
 }
 
 }  // namespace quern::nn

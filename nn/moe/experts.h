@@ -25,15 +25,12 @@ class Experts final : public ModuleOf<Tensor(const Tensor& x, const Tensor& chos
 
   /// From now on only `count` experts are used, and `chosen` counts from `first`; a negative id chooses none.
   void restrict_to(int64_t first, int64_t count);
-  /// The most token-expert pairs that later calls will be given; 0 for tokens times k.
-  void set_max_rows(int64_t rows) { max_rows_ = rows; }
 
  private:
   Tensor forward(const Tensor& x, const Tensor& chosen, const Tensor& weights) override;
 
   std::vector<Parameters> experts_;
   std::span<const Parameters> active_;
-  int64_t max_rows_ = 0;
 };
 
 }  // namespace quern::nn

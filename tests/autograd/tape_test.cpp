@@ -254,6 +254,15 @@ TEST_F(Recomputation, CountsAnAuxiliaryLossOnceEvenIfNoGradientReachesTheOutputs
   }
 }
 
+TEST_F(Recomputation, LeavesAnInputThatItGivesNoGradientToALaterBackward) {
+  const Tensor x = variable(ones({2}));
+  const Tensor weight = variable(ones({2}));
+  const Tensor h = x * 3;
+  backward(sum(recompute([&](const Tensors& in) { return Tensors{detach(in[0]) * weight}; }, {h})[0]));
+  backward(sum(h));
+  EXPECT_EQ(gradient(x).values(), (std::vector<float>{3, 3}));
+}
+
 TEST_F(Recomputation, KeepsOnlyItsInputsAndRefusesOverwrittenOnes) {
   const Tensor x = random_leaf({65536}, 1);
   const int64_t rest = memory_stats().used;

@@ -341,6 +341,9 @@ TEST_F(Checkpoints, RefusesAnotherModelAnotherOptimizerAndWritingBehindLaterWork
   EXPECT_EQ(state_of(other).at("gain:exp_avg"), std::vector<float>(toy_width));
   EXPECT_EQ(other.optimizer->counters().steps, 2);
   EXPECT_EQ(other.optimizer->counters().updates, 0);
+
+  other.model->parameters()[0].assign(Tensor::zeros({toy_width}));
+  EXPECT_TRUE(fails_with("without the weights that were assigned since", [&] { saver.save(); }));
 }
 
 TEST(CheckpointIndex, RefusesWhatNoSaveWrites) {

@@ -64,6 +64,46 @@ TEST_F(SpreadExperts, RefuseAVariableWhoseGradientARepeatedStepWouldDouble) {
   EXPECT_TRUE(fails_with("the variable f32[] would get its gradient again", [&] { training.train_on(points(1)); }));
 }
 
+/// Whether a model that `change` has been applied to, before sharding, trains with spread experts as on one rank.
+::testing::AssertionResult matches_one_rank(double skew, const std::function<void(nn::Model&)>& change,
+                                            int64_t microbatches = 2) {
+  const MakeModel model = [&] {
+    auto made = own_mixture(2, skew)();
+    change(*made);
+    return made;
+  };
+  const Outcome expected = reference(model, points);
+  for (const dist::Strategy strategy : all_strategies) {
+    const Recipe recipe{.shard = {.strategy = strategy, .ep = 2}, .step = {microbatches}};
+    if (auto result = matches(train(job(), model, points, recipe), expected); !result) return result;
+  }
+  return ::testing::AssertionSuccess();
+}
+
+TEST_F(SpreadExperts, TrainThoseOfOneRankAlone) {
+  EXPECT_TRUE(matches_one_rank(0, [](nn::Model& model) {
+    for (const char* glob : {"*.mix.*", "*.router.*", "*.experts.[012].*"}) nn::freeze(model, glob);
+  }));
+}
+
+TEST_F(SpreadExperts, AreRecomputedWithTheRoomOfTheirOwnCall) {
+  const auto recompute_experts = [](nn::Model& model) {
+    for (nn::ModuleBase* experts : model.find("experts")) experts->set_recompute(true);
+  };
+  EXPECT_TRUE(matches_one_rank(10, recompute_experts, /*microbatches=*/5));
+}
+
+TEST_F(SpreadExperts, ShowHooksThatComeLaterTheirOwnRanksTokens) {
+  const auto run = [](const dist::World& world, int ep) {
+    const Training training(world, own_mixture(2, 0), {.shard = {.ep = ep}});
+    training.model->find("experts")[0]->add_hooks(
+        {.post_forward = [](nn::Call& call) { call.outputs[0] = tanh(call.outputs[0] * 3); }});
+    training.train_on(points(1));
+    return gradients_of(*training.model);
+  };
+  EXPECT_TRUE(matches(run(job(), 2), run(dist::alone(), 1)));
+}
+
 TEST_F(SpreadExperts, MatchOneRankWithSharedExpertsAndBalancingByBias) {
   const MakeModel model =
       decoder("deepseek_v3", R"("n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,

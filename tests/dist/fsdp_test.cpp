@@ -135,6 +135,22 @@ TEST(Fsdp, AnAuxiliaryLossWeighsAsOnOneRankInAHandWrittenLoop) {
   EXPECT_TRUE(matches(gradients(job()), gradients(dist::alone())));
 }
 
+TEST(Fsdp, AHooksAuxiliaryLossWeighsAsOnOneRankInAUnitThatIsCalledDirectly) {
+  const MakeModel model = [] {
+    auto made = layers(1);
+    nn::freeze(*made, "gain");
+    made->blocks()[0]->add_hooks({.post_forward = [](nn::Call& call) { add_auxiliary_loss(mean(call.outputs[0])); }});
+    return made;
+  };
+  const auto gradients = [&](const dist::World& world) {
+    const Training training(world, model, {});
+    auto& unit = dynamic_cast<Layer&>(*training.model->blocks()[0]);
+    backward(sum(unit(training.share_of(points(1)).inputs)) / samples);
+    return gradients_of(*training.model);
+  };
+  EXPECT_TRUE(matches(gradients(job()), gradients(dist::alone())));
+}
+
 TEST(Fsdp, ReadingAnUngatheredParameterNamesIt) {
   const Training training(job(), [] { return layers(2); }, {});
   EXPECT_TRUE(fails_with("layers.1.linear.bias is not gathered", [&] { sum(training.model->parameters().back()); }));

@@ -10,6 +10,7 @@ dist_tests = executable(
     'experts_test.cpp',
     'fp8_test.cpp',
     'fsdp_test.cpp',
+    'graphs_test.cpp',
     'layouts_test.cpp',
     'lora_test.cpp',
     'misuse_test.cpp',

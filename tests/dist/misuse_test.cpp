@@ -182,8 +182,7 @@ TEST_F(MisuseOfRanks, InAPipelineSaysWhatIsWrong) {
       {"rank 0 gives its stage of the pipeline the targets", [&] { (*training.step)(rows(4, rank)); }},
       {"rank 0 gives its stage of the pipeline the inputs",
        [&] { training.step->evaluate({rows(4, rank).inputs, rows(4).targets}); }},
-      {"is on other ranks: a link of a pipeline must name",
-       [&] { sum(training.model->parameters()[rank == 0 ? 7 : 0]); }},
+      {"a link of a pipeline must name every module", [&] { sum(training.model->parameters()[rank == 0 ? 7 : 0]); }},
   });
 }
 
@@ -224,6 +223,12 @@ TEST(Misuse, OfGradientsInAHookIsRefused) {
       {"zero_grad cannot be called",
        [&] { in_hook(dist::alone(), [](const Training& training) { training.optimizer->zero_grad(); }); }},
   });
+}
+
+TEST(Misuse, OfTheRootsHooksInAPipelineIsRefused) {
+  const Training training(dist::modelled_world(0, 2, {}), decoder("llama"), {.shard = {.pp = 2}});
+  training.model->add_hooks({.post_forward = [](nn::Call& call) { call.outputs[0] = call.outputs[0] * 2; }});
+  EXPECT_TRUE(fails_with("in a pipeline it fires for each chunk", [&] { training.train_on(tokens(1)); }));
 }
 
 TEST(Misuse, OfAStepSaysWhatIsWrong) {

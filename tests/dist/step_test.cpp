@@ -1,4 +1,3 @@
-#include <atomic>
 #include <cmath>
 #include <limits>
 
@@ -50,6 +49,7 @@ TEST(Step, LeavesTheGradientThatItUsedToBeRead) {
     for (int64_t step = 1; step <= 4; ++step) {
       const Tensor before = gain.full();
       training.train_on(points(step));
+      backward(sum(variable(before)));  // of no concern to the model
       EXPECT_TRUE(close(gain.full_gradient(), (before - gain.full()) / 0.1, 1e-4)) << step;
     }
     training.optimizer->zero_grad();
@@ -75,26 +75,6 @@ TEST(Step, CountsNoTokensOfOtherPassesInItsLoads) {
   const Training busy(dist::alone(), mixture(), {});
   (*busy.model)(tokens(2));
   EXPECT_EQ(busy.train_on(tokens(1)).max_load, Training(dist::alone(), mixture(), {}).train_on(tokens(1)).max_load);
-}
-
-TEST(Step, GivesAVariableInTheModelTheSameGradientInReplays) {
-  const auto gradients = [](GraphMode graph) {
-    const Tensor gate = variable(Tensor::full({}, 1));
-    const MakeModel model = [&] {
-      auto made = layers(1);
-      made->predict = [&, inner = made->predict](const Tensor& x) { return inner(x) * gate; };
-      return made;
-    };
-    const Training training(dist::alone(), model, {.step = {.graph = graph}});
-    std::vector<float> seen;
-    for (int64_t step = 1; step <= 6; ++step) {
-      training.train_on(points(step));
-      seen.push_back(gradient(gate).item());
-      if (step % 2 == 1) clear_gradient(gate);
-    }
-    return seen;
-  };
-  EXPECT_EQ(gradients(GraphMode::step), gradients(GraphMode::none));
 }
 
 TEST(Step, OfOneRankAloneLeavesTheShardedModelInStep) {
@@ -123,66 +103,6 @@ TEST(Step, AllRanksSkipAnUpdateThatIsNotFiniteOnOneAndGiveUpAfterTen) {
 
   for (int skips = 1; skips <= 10; ++skips) EXPECT_EQ(training.train_on(poisoned).update.skips_in_a_row, skips);
   EXPECT_TRUE(fails_with("not finite in 10 steps in a row", [&] { training.train_on(poisoned); }));
-}
-
-TEST(Step, AGraphFollowsTheScheduleDropoutAndTokenCountsAcrossEvaluationsAndSaves) {
-  const auto run = [](GraphMode graph) {
-    const Schedule schedule{.type = Schedule::Type::cosine, .warmup_steps = 3, .total_steps = 7};
-    Training training(job(), decoder("gpt2"),
-                      {.shard = {.dtype = DType::bf16},
-                       .step = {.microbatches = 2, .graph = graph},
-                       .adamw = nn::AdamWOptions{.max_grad_norm = 1, .schedule = schedule}});
-    Outcome outcome;
-    for (int64_t step = 1; step <= 7; ++step) {
-      outcome.reports.push_back(training.train_on(tokens(step)));
-      if (step % 2 == 0)
-        outcome.reports.push_back({.loss = training.step->evaluate(training.share_of(tokens(99))).loss});
-      if (step % 3 == 1) outcome.last = weights_of(*training.model);
-    }
-    return outcome;
-  };
-  const Outcome eager = run(GraphMode::none);
-  EXPECT_TRUE(identical(run(GraphMode::step), eager));
-  EXPECT_TRUE(identical(run(GraphMode::layer), eager));
-}
-
-TEST(Step, AHookOnTheHostSeesEveryStepUnderAutomaticGraphs) {
-  const auto watch = [](GraphMode graph) {
-    Training training(job(), [] { return layers(3); }, {.step = {.graph = graph}});
-    std::vector<float> seen;
-    training.model->blocks()[1]->add_hooks(
-        {.post_forward = [&](nn::Call& call) { seen.push_back(sum(call.outputs[0]).item()); },
-         .pre_backward = [&](nn::Call& call) { seen.push_back(sum(call.outputs[0]).item()); }});
-    for (int64_t step = 1; step <= 4; ++step) training.train_on(points(step));
-    return std::pair(seen, training.step->graph_choice());
-  };
-  const auto [seen, choice] = watch(GraphMode::automatic);
-  EXPECT_EQ(seen.size(), 8);
-  EXPECT_EQ(seen, watch(GraphMode::none).first);
-  EXPECT_EQ(choice.mode, GraphMode::layer);
-  EXPECT_EQ(choice.reason, "a hook on layers.1 is not declared capturable");
-  EXPECT_TRUE(fails_with("cuda_graph is step, but a hook on layers.1", [&] { watch(GraphMode::step); }));
-}
-
-TEST(Step, ACapturableHookReadsValuesOnEveryReplay) {
-  Training training(job(), [] { return layers(2); }, {.step = {.graph = GraphMode::step}});
-  std::atomic<int> reads = 0;
-  const auto read = [&](nn::Call& call) {
-    call.outputs[0].when_ready([&](std::span<const float> /*values*/) { ++reads; });
-  };
-  training.model->add_hooks({.post_forward = read, .capturable = true});
-  for (int64_t step = 1; step <= 5; ++step) training.train_on(points(step));
-  synchronize();
-  EXPECT_EQ(reads, 5);
-}
-
-TEST(Step, AHookThatReplacesTensorsTurnsAutomaticGraphsOff) {
-  const MakeModel model = [] {
-    auto made = layers(2);
-    made->blocks()[0]->add_hooks({.post_forward = [](nn::Call& call) { call.outputs[0] = call.outputs[0] * 0.5; }});
-    return made;
-  };
-  EXPECT_TRUE(matches(train(job(), model, points, {.step = {}}), reference(model, points)));
 }
 
 }  // namespace

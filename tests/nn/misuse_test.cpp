@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include <quern/core/raw.h>
 #include <quern/nn/layers.h>
 #include <quern/nn/moe/experts.h>
 #include <quern/nn/optimizer.h>
@@ -30,9 +31,22 @@ TEST(Misuse, OfAModuleNamesItOrItsParameter) {
   };
   const auto update_in_mid_pass = [&] {
     const Tensor loss = ready(arange(2));
-    nn::Sgd(ready.parameters()).step();
+    nn::Sgd optimizer(ready.parameters());
+    optimizer.zero_grad();
+    optimizer.step();
     backward(loss);
   };
+  const auto write_to_a_rounded_copy = [] {
+    Net rounded;
+    nn::initialize(rounded, {.dtype = DType::bf16});
+    raw::fill(rounded.head.weight(), 0);
+  };
+  const auto update_twice = [&] {
+    backward(ready(arange(2)));
+    nn::Sgd(ready.parameters()).step();
+    nn::Sgd({ready.head.weight()}).step();
+  };
+  static_assert(!std::is_assignable_v<decltype(bare.head.weight()), nn::Parameter>);
   expect_refused({
       {"tokens.weight has no memory yet", [&] { bare(arange(2)); }},
       {"tokens.weight has no memory yet", [&] { const nn::AdamW optimizer(bare.parameters()); }},
@@ -43,6 +57,11 @@ TEST(Misuse, OfAModuleNamesItOrItsParameter) {
       {"has no experts [1, 3)", [] { nn::Experts(2, 4, 4).restrict_to(1, 2); }},
       {"w cannot be tied to an absent", [&] { bare.tie("w", {}); }},
       {"two parameters are named bias", declare_twice},
+      {"head.weight exists already, and cannot be tied", [&] { bare.head.tie("weight", bare.tokens.weight()); }},
+      {"head.extra comes too late", [&] { ready.head.add<nn::Linear>("extra", 2, 2); }},
+      {"a parameter has full_gradient()", [&] { gradient(ready.head.weight()); }},
+      {"a write to parameter head.weight would reach only a passing copy", write_to_a_rounded_copy},
+      {"another one has used and cleared the gradient of head.weight", update_twice},
       {"already has memory", [&] { nn::initialize(ready); }},
       {"freeze it before initializing", [&] { nn::freeze(ready, "*"); }},
       {"tokens.weight has shape [5, 4], and cannot take i32[2]", [&] { ready.tokens.weight().assign(arange(2)); }},
@@ -64,6 +83,38 @@ TEST(Misuse, OfAParametersCopyInALossIsNoSilentZero) {
   nn::Sgd(net.parameters()).zero_grad();
   backward(sum(weight.value() * detach(weight.full())));
   EXPECT_EQ(weight.full_gradient().values(), weight.full().values());
+}
+
+TEST(Misuse, IsNotSeenInAMetricThatNeverReachesTheLoss) {
+  Net net;
+  nn::initialize(net);
+  Tensor total = Tensor::zeros({});
+  net.norm.add_hooks({.post_forward = [&](nn::Call& call) {
+    total = total + sum(abs(call.outputs[0])) / sum(net.norm.parameters()[0].full());
+  }});
+  for (int pass = 0; pass < 2; ++pass) backward(net(arange(2)));
+  EXPECT_GT(total.item(), 0);
+}
+
+TEST(Misuse, OfAnAuxiliaryLossThatARecomputationDoesNotRepeatIsNoWrongGradient) {
+  const auto with = [](double first, double second) {
+    return [=] {
+      Net net;
+      net.set_recompute(true);
+      nn::initialize(net);
+      net.norm.add_hooks({.post_forward = [&](nn::Call& call) {
+        const double weight = call.phase == Phase::recomputation ? second : first;
+        if (weight > 0) add_auxiliary_loss(weight * sum(abs(call.outputs[0])));
+      }});
+      backward(net(arange(2)));
+      synchronize();
+    };
+  };
+  expect_refused({
+      {"f32[] of norm differs by 50%", with(1, 2)},
+      {"the first run added an auxiliary loss that the second did not", with(1, 0)},
+      {"a recomputation adds more losses than its first run did (in module norm)", with(0, 1)},
+  });
 }
 
 TEST(Misuse, OfAHookNamesItsModule) {

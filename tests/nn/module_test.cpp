@@ -120,7 +120,8 @@ TEST_F(Modules, FirstValuesDependOnTheSeedAndTheNameButNotOnTheSplitOrPrecision)
   std::vector<Floats> joined(reference.size());
   for (int64_t index = 0; index < 3; ++index) {
     Tiny part;
-    const nn::FlatParameters flat(part.parameters(), {.dtype = DType::bf16, .seed = 5}, {index, 3}, nullptr);
+    const nn::FlatParameters flat(part.parameters(), {.dtype = DType::bf16, .seed = 5}, {index, 3},
+                                  std::make_shared<nn::Store>());
     for (size_t i = 0; const nn::Parameter& parameter : part.parameters()) {
       const nn::Shard& shard = parameter.shard();
       EXPECT_TRUE(identical(shard.compute, raw::cast(shard.master, DType::bf16)));
@@ -132,7 +133,7 @@ TEST_F(Modules, FirstValuesDependOnTheSeedAndTheNameButNotOnTheSplitOrPrecision)
 
 TEST_F(Modules, TheTapeHoldsAWeightByHandleSoItCanBeReleasedAndGatheredAgain) {
   nn::Linear layer(2, 1, {.bias = false, .init = nn::Init::constant(3)});
-  const nn::FlatParameters flat(layer.parameters(), {}, {}, nullptr);
+  const nn::FlatParameters flat(layer.parameters(), {}, {}, std::make_shared<nn::Store>());
   flat.bind_gradients(flat.kept_gradients());
   const Tensor x = variable(Tensor::zeros({2}));
   EXPECT_TRUE(fails_with("parameter weight is not gathered", [&] { layer(x); }));
