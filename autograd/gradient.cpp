@@ -8,7 +8,7 @@ namespace quern {
 namespace {
 
 GradientSlot& leaf_slot(const char* what, const Tensor& x) {
-  require(wants_gradient(x) && x.origin().slot->is_leaf() && !x.origin().slot->has_tally(),
+  require(wants_gradient(x) && x.origin().slot->is_leaf() && !x.origin().slot->tally(),
           "{}: {} was not made by `variable`; a parameter has full_gradient()", what, x);
   return *x.origin().slot;
 }
@@ -23,29 +23,28 @@ std::shared_ptr<GradientSlot> GradientSlot::of_result(const Tensor& result) {
   return slot;
 }
 
-std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer, std::shared_ptr<int64_t> tally) {
+std::shared_ptr<GradientSlot> GradientSlot::of_leaf(const Tensor& buffer, std::string name,
+                                                    std::shared_ptr<int64_t> tally) {
   auto slot = of_result(buffer);
   slot->value_ = buffer;
   slot->leaf_ = true;
+  slot->name_ = std::move(name);
   slot->tally_ = std::move(tally);
   return slot;
 }
 
 std::shared_ptr<GradientSlot> GradientSlot::of_variable(const Tensor& x) {
   // It always adds to its sum, since a graph cannot ask whether there is one yet.
-  auto slot = of_leaf(Tensor::zeros(x.shape(), x.dtype(), x.device()));
-  slot->written_ = slot->is_variable_ = true;
+  auto slot = of_leaf(Tensor::zeros(x.shape(), x.dtype(), x.device()), fmt::format("the variable {}", x));
+  slot->written_ = true;
   return slot;
 }
 
 void GradientSlot::note_contribution() {
-  require(!is_variable_ || !current_pass().may_repeat,
-          "the variable {} would get its gradient again if this step were repeated, as one with spread experts may be; "
-          "make it a parameter",
-          value_);
   written_ = true;
   ++contributions_;
   if (tally_) ++*tally_;
+  if (leaf_ && current_pass().on_leaf_gradient) current_pass().on_leaf_gradient(*this);
 }
 
 void GradientSlot::add(const Tensor& gradient) {

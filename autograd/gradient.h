@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 
 #include <quern/core/tensor.h>
 
@@ -17,7 +18,8 @@ class GradientSlot {
   /// For an op's result. The slot keeps what it is given, and never writes to it.
   static std::shared_ptr<GradientSlot> of_result(const Tensor& result);
   /// For a leaf. Contributions are summed in `buffer`, and counted in any `tally`, which a model's leaves share.
-  static std::shared_ptr<GradientSlot> of_leaf(const Tensor& buffer, std::shared_ptr<int64_t> tally = nullptr);
+  static std::shared_ptr<GradientSlot> of_leaf(const Tensor& buffer, std::string name = "a leaf",
+                                               std::shared_ptr<int64_t> tally = nullptr);
   /// A leaf with a buffer of its own.
   static std::shared_ptr<GradientSlot> of_variable(const Tensor& x);
 
@@ -35,7 +37,8 @@ class GradientSlot {
                              const std::function<Tensor(std::span<const Tensor>)>& join);
 
   bool is_leaf() const { return leaf_; }
-  bool has_tally() const { return tally_ != nullptr; }
+  const std::string& name() const { return name_; }
+  const std::shared_ptr<int64_t>& tally() const { return tally_; }
   /// False before the first contribution. That one overwrites, so a buffer never needs zeroing.
   bool is_written() const { return written_; }
   void set_written(bool written) { written_ = written; }
@@ -54,9 +57,9 @@ class GradientSlot {
   DType dtype_ = DType::f32;
   Device device_ = Device::cpu;
   bool leaf_ = false;
-  bool is_variable_ = false;
   bool written_ = false;
   int64_t contributions_ = 0;
+  std::string name_;
   std::shared_ptr<int64_t> tally_;
 };
 

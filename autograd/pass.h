@@ -51,7 +51,6 @@ struct Pass {
   bool recomputing = false;
   bool will_recompute = false;  ///< this is the first run of a region, which is not recorded
   bool records = true;          ///< whether ops go on the tape
-  bool may_repeat = false;      ///< its step may be cancelled and run again, which only parameters' gradients forget
   Reads* reads = nullptr;       ///< in either run of a recomputed region
   Economy economy;
   Microbatch microbatch;
@@ -59,6 +58,7 @@ struct Pass {
   Tensor auxiliary_loss;  ///< the sum of those added so far, each times its microbatch's share
   std::shared_ptr<Tape> tape;
   std::vector<Frame> frames{1};  ///< the module stack, above one frame for code outside any module
+  std::function<void(const GradientSlot&)> on_leaf_gradient;  ///< sees each contribution to a parameter or variable
   /// While it is there, a backward may leave its parameters' gradients in it, for a time when the device would wait.
   std::optional<std::vector<std::function<void()>>> postponed;
 

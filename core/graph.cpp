@@ -66,7 +66,7 @@ void Graph::replay() const {
     piece.then_on_host();
     require(had_lost_tensor || !has_lost_tensor(),
             "a hook between the pieces of a graph has replaced a tensor that the graph uses, which cannot follow that; "
-            "change it in place with raw::copy, or run without graphs");
+            "declare the hook capturable, or run without graphs");
   }
 }
 

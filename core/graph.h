@@ -19,7 +19,7 @@ class Graph {
 
   void replay() const;
   int64_t pieces() const;
-  /// Whether a tensor from before the capture, which replays use, has been dropped since. They would go on with its
+  /// Whether a tensor from before the capture, which replays use, has been dropped. They would go on with its
   /// last values, so host code between the pieces must not do that.
   bool has_lost_tensor() const;
 

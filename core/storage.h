@@ -55,4 +55,7 @@ class Storage {
   std::string why_read_only_;
 };
 
+/// Runs `work`, and says whether any tensor that this thread allocates in it outlives it.
+bool leaves_tensors(const std::function<void()>& work);
+
 }  // namespace quern

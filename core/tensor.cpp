@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <quern/core/launch.h>
 #include <quern/core/raw.h>
 #include <quern/core/runtime/callback.h>
@@ -10,6 +12,8 @@ namespace quern {
 namespace {
 
 using runtime::Runtime;
+
+thread_local std::vector<std::weak_ptr<Block>>* watched = nullptr;  ///< see leaves_tensors
 
 int64_t bytes_for(const Shape& shape, DType dtype) {
   int64_t bytes = size_of(dtype);
@@ -44,7 +48,15 @@ Tensor::Tensor(std::shared_ptr<Storage> storage, DType dtype, const Shape& shape
 
 Tensor Tensor::empty(const Shape& shape, DType dtype, Device device) {
   auto block = Runtime::of(device).allocate(bytes_for(shape, dtype), Stream::current(device).index());
+  if (watched != nullptr) watched->emplace_back(block);
   return {std::make_shared<Storage>(device, std::move(block), 0), dtype, shape, row_major_strides(shape), 0};
+}
+
+bool leaves_tensors(const std::function<void()>& work) {
+  std::vector<std::weak_ptr<Block>> made;
+  const Override watch(watched, &made);
+  work();
+  return !std::ranges::all_of(made, &std::weak_ptr<Block>::expired);
 }
 
 Tensor Tensor::full(const Shape& shape, double value, DType dtype, Device device) {

@@ -166,6 +166,10 @@ std::shared_ptr<ShardedModel> fully_shard(nn::ModuleBase& model, const World& wo
     place_passes_among_ranks(*unit, mesh);
     sharded->call_order_->watch(*unit);
   }
+  // So that the count also moves on a rank whose own parameters are all frozen.
+  model.add_hooks({.pre_backward = [tally = sharded->contributions](nn::Call& /*call*/) { ++*tally; },
+                   .capturable = true,
+                   .sees_gradients = false});
   if (options.ep > 1) sharded->expert_parallel_ = std::make_unique<ExpertParallel>(model, mesh);
   return sharded;
 }

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include <quern/dist/modes.h>
-#include <quern/nn/outsiders.h>
+#include <quern/nn/module.h>
 
 namespace quern::dist {
 
@@ -12,7 +13,9 @@ struct GraphChoice {
   std::string reason;                ///< why nothing faster was chosen; empty if the mode was asked for, or is `step`
 };
 
-/// Asking for a mode vouches for the model's modules, but never for a hook: one that the mode cannot serve is refused.
-GraphChoice choose_graph_mode(nn::ModuleBase& model, const nn::Outsiders& outsiders, GraphMode wanted);
+/// `modules` are all that a step calls, and `obstacle` is what else its runs have shown that rules out graphs, if
+/// anything. Asking for a mode vouches for the modules, and for what hooks keep; any other obstacle is then refused.
+GraphChoice choose_graph_mode(const std::vector<nn::ModuleBase*>& modules, const std::string& obstacle,
+                              GraphMode wanted);
 
 }  // namespace quern::dist

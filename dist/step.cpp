@@ -24,6 +24,11 @@ std::shared_ptr<ShardedModel> layout_of(nn::Model& model, const nn::Optimizer& o
   return std::make_shared<ShardedModel>(alone(optimizer.state().device()), ShardOptions());
 }
 
+bool has_spread_experts(const nn::ModuleBase* root) {
+  const auto sharded = std::dynamic_pointer_cast<ShardedModel>(root->store());
+  return sharded && sharded->expert_parallel() != nullptr;
+}
+
 nn::Parameters trained_by_others(nn::Model& model, const nn::Optimizer& optimizer) {
   const auto own = optimizer.parameters() | std::views::transform(&nn::Parameter::name) | std::ranges::to<std::set>();
   nn::Parameters others = model.parameters();
@@ -53,7 +58,7 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
       outsiders_(model),
       balancer_(model),
       fp8_(nn::Fp8::of(model)),
-      choice_(choose_graph_mode(model, outsiders_, options.graph)) {
+      choice_(choose_graph()) {
   require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
 }
 
@@ -122,6 +127,18 @@ void Step::require_same_samples(const nn::Batch& batch) const {
 
 // Eager, or by graph
 
+std::vector<nn::ModuleBase*> Step::modules() const {
+  std::vector<nn::ModuleBase*> all = model_->modules();
+  all.append_range(outsiders_.modules());
+  return all;
+}
+
+GraphChoice Step::choose_graph() const {
+  const bool waits = std::ranges::any_of(outsiders_.modules(), has_spread_experts);
+  return choose_graph_mode(modules(), waits ? "the model calls another, which has spread experts" : obstacle_,
+                           options_.graph);
+}
+
 Step::Signature Step::signature_of(const nn::Batch& batch) const {
   const ExpertParallel* experts = layout_->expert_parallel();
   Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0,
@@ -130,16 +147,15 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
   for (const Tensor& x : {batch.inputs, batch.targets, batch.positions}) {
     if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
   }
-  for (const nn::ModuleBase* module : model_->modules()) {
+  for (const nn::ModuleBase* module : modules()) {
     signature.hooks.append_range(module->hooks());
     signature.recomputed.push_back(module->recomputes());
   }
-  for (const nn::ModuleBase* module : outsiders_.modules()) signature.hooks.append_range(module->hooks());
   return signature;
 }
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
-  choice_ = choose_graph_mode(*model_, outsiders_, options_.graph);
+  choice_ = choose_graph();
   std::ranges::for_each(optimizer_->parameters(), &nn::Parameter::clear_gradient);
   std::ranges::for_each(others_, &nn::Parameter::clear_gradient);
   Signature signature = signature_of(batch);
@@ -184,6 +200,8 @@ void Step::capture(const nn::Batch& batch) {
         "hook that is not capturable gives it",
         error.what());
   }
+  // The first replay is still right.
+  if (graph_->has_lost_tensor()) obstacle_ = "the model replaces a tensor that it keeps from one step to the next";
 }
 
 void Step::drop_graph() {
@@ -209,6 +227,16 @@ Tensor Step::count_targets(const nn::Batch& batch) const {
   return scored;
 }
 
+void Step::see_gradient(const GradientSlot& leaf) {
+  if (leaf.tally() == model_->store()->contributions) return;
+  require(layout_->expert_parallel() == nullptr,
+          "{} would get its gradient again if this step were repeated, as one with spread experts may be; make it a "
+          "parameter of the model, or detach it",
+          leaf.name());
+  // A graph can only add to a gradient, as a variable's always does.
+  if (leaf.tally()) obstacle_ = fmt::format("the model trains {}, which is not its own", leaf.name());
+}
+
 Step::Outputs Step::launch(const nn::Batch& batch) {
   require(batch.inputs.size(0) >= options_.microbatches, "Step: {} samples cannot make {} microbatches",
           batch.inputs.size(0), options_.microbatches);
@@ -217,19 +245,15 @@ Step::Outputs Step::launch(const nn::Batch& batch) {
 
   balancer_.forget();
   const Tensor scale = 1 / clamp(count_targets(batch), 1, std::numeric_limits<float>::max());
-  const Executor::Job job{
-      .batch = batch,
-      .microbatches = options_.microbatches,
-      .paired = options_.overlap && experts != nullptr,
-      .pass = {.may_repeat = experts != nullptr, .step = optimizer_->steps(), .frames = {{.key = options_.seed}}},
-      .scale = scale};
+  const Executor::Job job{.batch = batch,
+                          .microbatches = options_.microbatches,
+                          .paired = options_.overlap && experts != nullptr,
+                          .pass = {.step = optimizer_->steps(),
+                                   .frames = {{.key = options_.seed}},
+                                   .on_leaf_gradient = std::bind_front(&Step::see_gradient, this)},
+                          .scale = scale};
   const auto watching = outsiders_.watch();
   const auto [loss, auxiliary] = Executor::run(*model_, *layout_, job);
-  require(
-      experts == nullptr || outsiders_.trained().empty(),
-      "Step: {} would get its gradient again if this step were repeated, as one with spread experts may be; add its "
-      "module to the model",
-      outsiders_.trained());
 
   layout_->sum_across_stages();
   Outputs outputs{.sums = stack({loss * scale, auxiliary})};

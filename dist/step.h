@@ -12,6 +12,7 @@
 #include <quern/nn/model.h>
 #include <quern/nn/moe/balancer.h>
 #include <quern/nn/optimizer.h>
+#include <quern/nn/outsiders.h>
 
 namespace quern::dist {
 
@@ -90,10 +91,13 @@ class Step {
 
   nn::Batch checked(const char* action, const nn::Batch& batch) const;
   void require_same_samples(const nn::Batch& batch) const;
+  std::vector<nn::ModuleBase*> modules() const;
+  GraphChoice choose_graph() const;
   Signature signature_of(const nn::Batch& batch) const;
   Outputs attempt(const nn::Batch& batch);
   void capture(const nn::Batch& batch);
   void drop_graph();
+  void see_gradient(const GradientSlot& leaf);
   Outputs launch(const nn::Batch& batch);
   Tensor count_targets(const nn::Batch& batch) const;
 
@@ -103,6 +107,7 @@ class Step {
   std::shared_ptr<ShardedModel> layout_;
   nn::Parameters others_;  ///< trainable, but not by this optimizer
   nn::Outsiders outsiders_;
+  std::string obstacle_;  ///< to graphs, that a step has shown
   nn::Balancer balancer_;
   nn::Fp8* fp8_;
   GraphChoice choice_;

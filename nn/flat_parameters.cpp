@@ -71,7 +71,7 @@ void FlatParameters::place(size_t index, const Placement& placement, const Tenso
     state.gradient = unbound(state.shape, DType::f32, placement.device,
                              fmt::format("parameter {} can get a gradient only inside a call of its unit", state.name));
     state.value = state.value.with_origin(
-        {.slot = GradientSlot::of_leaf(state.gradient, parameters_[index].store().contributions)});
+        {.slot = GradientSlot::of_leaf(state.gradient, state.name, parameters_[index].store().contributions)});
   }
 
   const int64_t begin = offsets_[index];

@@ -2,6 +2,7 @@
 
 #include <quern/autograd/blame.h>
 #include <quern/core/graph.h>
+#include <quern/core/storage.h>
 #include <quern/nn/hooked_call.h>
 #include <quern/nn/module.h>
 
@@ -24,6 +25,14 @@ void put_back(const Tensors& gradients, const std::vector<std::shared_ptr<Gradie
   for (size_t i = 0; i < gradients.size(); ++i) {
     if (slots[i] && gradients[i]) slots[i]->add(gradients[i]);
   }
+}
+
+int64_t count_holders(const Call& call) {
+  int64_t holders = 0;
+  for (const CallTensors* tensors : {&call.inputs, &call.outputs}) {
+    for (const Tensor& x : *tensors) holders += x ? x.storage().use_count() : 0;
+  }
+  return holders;
 }
 
 }  // namespace
@@ -139,8 +148,14 @@ void HookedCall::fire(const Listener& listener, Point point) {
   if (!(installed.hooks.*point)) return;
   if (!installed.hooks.capturable && Graph::capturing()) {
     fire_between_pieces(listener, point);
-  } else if (run_hook(installed.hooks.*point, call_, *listener.state)) {
-    installed.intervened = true;
+    return;
+  }
+  const auto run = [&] { installed.intervened |= run_hook(installed.hooks.*point, call_, *listener.state); };
+  if (installed.hooks.capturable) {
+    run();
+  } else {
+    const int64_t before = count_holders(call_);
+    installed.kept_tensors |= leaves_tensors(run) || count_holders(call_) > before;
   }
 }
 

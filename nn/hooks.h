@@ -72,7 +72,8 @@ struct Hooks {
 struct InstalledHooks {
   Hooks hooks;
   bool removed = false;
-  bool intervened = false;  ///< they have replaced a tensor or added a loss, which cannot happen between pieces
+  bool intervened = false;    ///< they have replaced a tensor or added a loss, which cannot happen between pieces
+  bool kept_tensors = false;  ///< on the host, so the model may use them, and a capture would miss that
 };
 using HookList = std::vector<std::shared_ptr<InstalledHooks>>;
 

@@ -26,7 +26,8 @@ std::string ModuleBase::full_name(const std::string& name) const { return path_.
 void ModuleBase::adopt(const std::string& name, std::unique_ptr<ModuleBase> child) {
   require(!name.empty() && std::ranges::none_of(children_, [&](const auto& other) { return other->name_ == name; }),
           "a child module needs a name of its own, not \"{}\"", name);
-  if (!child->parameters().empty()) require_no_memory(name);
+  const auto has_parameters = [](const ModuleBase* module) { return !module->parameters_.empty(); };
+  if (std::ranges::any_of(child->modules(), has_parameters)) require_no_memory(name);
   child->name_ = name;
   child->name_key_ = key_of(name);
   child->parent_ = this;

@@ -84,8 +84,8 @@ class ModuleBase {
  protected:
   using Body = std::function<Tensors(const Tensors&)>;
 
-  /// Promises that `forward` launches the same work on every call with the same shapes, reads no tensor's values and
-  /// does nothing else on the host. Only then is it put in a graph unasked.
+  /// Promises that `forward` launches the same work on every call with the same shapes, on the same tensors besides
+  /// its arguments, reads no tensor's values and does nothing else on the host. Only then is it put in a graph unasked.
   void declare_capturable() { capturable_ = true; }
   Tensors invoke(Tensors inputs, const Body& body);
 

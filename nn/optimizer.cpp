@@ -177,6 +177,9 @@ void Optimizer::step(const Tensor& cancel) {
   require_no_pass("step");
   announce("updates the weights");
   require(!cancel || cancel.numel() == 1, "optimizer: cancel must be one value, not {}", cancel);
+  require(!std::ranges::all_of(parameters_, [&](const Parameter& each) { return each.gradient_used_by() == number_; }),
+          "optimizer: {} and the rest have had no backward since their last update; a dist::Step makes its own",
+          parameters_.front().name());
   for (const Store* finished = nullptr; const Parameter& parameter : parameters_) {
     if (std::exchange(finished, &parameter.store()) != &parameter.store()) parameter.store().finish_gradients();
     require(parameter.gradient_used_by().value_or(number_) == number_,

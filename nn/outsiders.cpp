@@ -27,9 +27,4 @@ void Outsiders::note_call(ModuleBase& module) {
   roots.emplace_back(*root, "a module");
 }
 
-void Outsiders::note_read(const Parameter& parameter) {
-  if (watching() == nullptr || !parameter.trainable() || !current_pass().differentiates()) return;
-  if (&parameter.store() != watching()->model_->store().get()) watching()->trained_ = parameter.name();
-}
-
 }  // namespace quern::nn

@@ -4,7 +4,6 @@
 #include <quern/core/graph.h>
 #include <quern/core/raw.h>
 #include <quern/core/storage.h>
-#include <quern/nn/outsiders.h>
 #include <quern/nn/parameter.h>
 
 namespace quern::nn {
@@ -44,12 +43,7 @@ void Parameter::freeze() const {
   state_->trainable = false;
 }
 
-Tensor Parameter::value() const {
-  if (!state_) return {};
-  const Tensor& value = placed().value;
-  Outsiders::note_read(*this);
-  return value;
-}
+Tensor Parameter::value() const { return state_ ? placed().value : Tensor(); }
 
 const Shard& Parameter::shard() const { return placed().shard; }
 
@@ -125,7 +119,7 @@ void Parameter::mark_stepped(int64_t optimizer) const {
 }
 
 std::optional<int64_t> Parameter::gradient_used_by() const {
-  return state().stepped_at == *store().contributions ? state().stepped_by : std::nullopt;
+  return !slot().is_written() && state().stepped_at == *store().contributions ? state().stepped_by : std::nullopt;
 }
 
 void Parameter::mark_assigned() const {

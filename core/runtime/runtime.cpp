@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include <quern/core/out_of_memory.h>
 #include <quern/core/runtime/runtime.h>
@@ -232,11 +233,9 @@ std::pair<Recording, CapturedMemory> Runtime::end_capture() {
     for (const Block& block : retired) free(block);
   });
   Recording recording = end_piece();
-  CapturedMemory memory{allocator_.pin(capture_.value().touched)};
-  for (const auto& [serial, block] : capture_.value().older) {
-    if (!block.expired()) memory.older.push_back(block);
-  }
-  return {std::move(recording), std::move(memory)};
+  const Capture& capture = capture_.value();
+  return {std::move(recording),
+          {allocator_.pin(capture.touched), {std::from_range, capture.older | std::views::values}}};
 }
 
 void Runtime::replay(const Recording& recording, int stream) {

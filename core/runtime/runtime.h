@@ -25,7 +25,7 @@ struct Recording {
 /// What all the pieces of a capture use.
 struct CapturedMemory {
   std::shared_ptr<void> pin;                ///< keeps it from other use
-  std::vector<std::weak_ptr<Block>> older;  ///< those that were there before the capture, and after it
+  std::vector<std::weak_ptr<Block>> older;  ///< those that were there before the capture
 };
 
 /// One device's streams, memory and history. It is the only code that makes a stream wait.

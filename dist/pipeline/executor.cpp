@@ -111,7 +111,7 @@ void Executor::forward(const Task& task) {
 }
 
 void Executor::backward(const Task& task) {
-  Pass pass{.may_repeat = job_.pass.may_repeat};
+  Pass pass{.on_leaf_gradient = job_.pass.on_leaf_gradient};
   const PassScope pass_scope(pass);
   const Flight flight = std::move(flights_.extract(task).mapped());
   const Tensor gradient = task.chunk + 1 == chunks_ ? raw::reshape(job_.scale, flight.output.shape())

@@ -104,6 +104,17 @@ TEST_F(SpreadExperts, ShowHooksThatComeLaterTheirOwnRanksTokens) {
   EXPECT_TRUE(matches(run(job(), 2), run(dist::alone(), 1)));
 }
 
+TEST_F(SpreadExperts, OfATeacherTurnAutomaticGraphsOff) {
+  OwnBlock teacher(2, 0);
+  dist::fully_shard(teacher, job(), {.ep = 2});
+  const MakeModel student = [&] {
+    auto made = layers(1);
+    made->predict = [&, inner = made->predict](const Tensor& x) { return inner(x) - detach(teacher(x)); };
+    return made;
+  };
+  EXPECT_TRUE(identical(train(job(), student, points, {.step = {}}), train(job(), student, points, {})));
+}
+
 TEST_F(SpreadExperts, MatchOneRankWithSharedExpertsAndBalancingByBias) {
   const MakeModel model =
       decoder("deepseek_v3", R"("n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,

@@ -126,12 +126,41 @@ TEST(StepGraph, FollowsATensorThatIsReplacedBetweenSteps) {
   EXPECT_EQ(run(GraphMode::step), run(GraphMode::none));
 }
 
-TEST(StepGraph, RefusesATensorThatAHookOnTheHostHandsToTheModel) {
+TEST(StepGraph, ThatWasAskedForRefusesATensorThatAHookOnTheHostHandsToTheModel) {
   Tensor handed;
-  const Training training(dist::alone(), layers_after([&](const Tensor& x) { return x + handed; }), {.step = {}});
+  const Training training(dist::alone(), layers_after([&](const Tensor& x) { return x + handed; }),
+                          {.step = {.graph = GraphMode::layer}});
   training.model->add_hooks({.pre_forward = [&](nn::Call& call) { handed = mean(call.inputs[0]); }});
   training.train_on(points(1));
   EXPECT_TRUE(fails_with("has replaced a tensor that the graph uses", [&] { training.train_on(points(2)); }));
+}
+
+TEST(StepGraph, IsOffWhereAHookOnTheHostCollectsTensors) {
+  for (const bool derived : {false, true}) {
+    Tensors collected;
+    const MakeModel model = [&] {
+      auto made = layers(2);
+      made->blocks()[0]->add_hooks({.post_forward = [&](nn::Call& call) {
+        collected.push_back(derived ? detach(call.outputs[0]) * 2 : call.outputs[0]);
+      }});
+      made->predict = [&, inner = made->predict](const Tensor& x) {
+        Tensor y = inner(x);
+        for (const Tensor& feature : std::exchange(collected, {})) y = y + feature;
+        return y;
+      };
+      return made;
+    };
+    EXPECT_TRUE(identical(train(job(), model, points, {.step = {}}), train(job(), model, points, {})));
+  }
+}
+
+TEST(StepGraph, IsOffForAModelThatReplacesItsOwnState) {
+  const auto run = [](GraphMode graph) {
+    Tensor running = Tensor::zeros({});
+    const auto center = [&](const Tensor& x) { return x - (running = running * 0.5 + mean(x)); };
+    return train(job(), layers_after(center), points, {.step = {.graph = graph}, .steps = 6});
+  };
+  EXPECT_TRUE(identical(run(GraphMode::automatic), run(GraphMode::none)));
 }
 
 TEST(StepGraph, IsOffForAModelThatTrainsAnother) {
@@ -154,10 +183,7 @@ TEST(StepGraph, TakesInATeacherAndFollowsItsHooks) {
   const auto run = [](GraphMode graph) {
     Layer teacher;
     nn::initialize(teacher);
-    const auto ask = [&](const Tensor& x) {
-      const NoGrad no_grad;
-      return teacher(x);
-    };
+    const auto ask = [&](const Tensor& x) { return detach(teacher(x)); };
     const Training training(job(), layers_after(ask), {.step = {.graph = graph}});
     const auto halve = [](nn::Call& call) { call.outputs[0] = call.outputs[0] * 0.5; };
     for (int64_t step = 1; step <= 6; ++step) {

@@ -254,6 +254,11 @@ TEST(Misuse, OfAStepSaysWhatIsWrong) {
     backward(loss);
   };
   expect_refused({
+      {"gain and the rest have had no backward since their last update",
+       [&] {
+         training.train_on(points(1));
+         training.optimizer->step();
+       }},
       {"was overwritten after the forward pass", go_back_after_a_replay},
       {"the batch's f32[4, 10] wants a gradient",
        [&] { (*training.step)({variable(rows(4).inputs), rows(4).targets}); }},
