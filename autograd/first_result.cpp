@@ -12,12 +12,12 @@ namespace quern {
 namespace {
 
 constexpr int64_t max_samples = 1024;
-
-/// A GPU's kernel may add in another order each time, and bf16 makes much of that.
-double tolerance_on(Device device) { return device == Device::cpu ? 1e-5 : 1e-2; }
+constexpr double tolerance = 1e-5;
 
 Tensor sample_of(const Tensor& x) {
   if (!x || !is_floating(x.dtype()) || x.numel() == 0 || Graph::capturing()) return {};
+  // Otherwise a kernel may round differently each time, and FP8 or a router can make much of that.
+  if (x.device() != Device::cpu && !settings().deterministic) return {};
   const Tensor flat = raw::reshape(x, {-1});
   const int64_t gap = (x.numel() / max_samples + 1) | 1;  // odd, to meet all columns of the usual widths
   const Tensor view(flat.storage(), x.dtype(), {(x.numel() + gap - 1) / gap}, {gap * flat.strides()[0]}, flat.offset());
@@ -52,15 +52,13 @@ void FirstResult::require_same(const Tensor& second) const {
   if (!again) return;
   const std::string_view module = current_pass().frames.back().path;
   auto name = fmt::format("{}{}{}", second, module.empty() ? "" : " of ", module);
-  concat({sample_, again})
-      .when_ready([name = std::move(name), tolerance = tolerance_on(again.device())](std::span<const float> both) {
-        const double distance = relative_distance(both.first(both.size() / 2), both.last(both.size() / 2));
-        require(
-            distance <= tolerance,
+  concat({sample_, again}).when_ready([name = std::move(name)](std::span<const float> both) {
+    const double distance = relative_distance(both.first(both.size() / 2), both.last(both.size() / 2));
+    require(distance <= tolerance,
             "recompute: the result {} differs by {:.2g}% in its second run, so its gradient is wrong; what it depends "
             "on must not change between forward and backward",
             name, 100 * distance);
-      });
+  });
 }
 
 }  // namespace quern

@@ -16,7 +16,7 @@ class FirstResult {
  private:
   Shape shape_;
   bool has_gradient_;
-  Tensor sample_;  ///< absent in a capture, which repeats what an eager run has done
+  Tensor sample_;  ///< absent where runs may differ anyway, and in a capture, which repeats an eager run
 };
 
 }  // namespace quern

@@ -233,7 +233,7 @@ void Step::see_gradient(const GradientSlot& leaf) {
           "{} would get its gradient again if this step were repeated, as one with spread experts may be; make it a "
           "parameter of the model, or detach it",
           leaf.name());
-  // A graph can only add to a gradient, as a variable's always does.
+  // A replay could not tell another model that it has a gradient. A variable always counts as having one.
   if (leaf.tally()) obstacle_ = fmt::format("the model trains {}, which is not its own", leaf.name());
 }
 

@@ -235,6 +235,7 @@ TEST(Misuse, OfWhatARecomputedRegionReadsIsNoWrongGradient) {
 }
 
 TEST(Misuse, OfARecomputedFunctionThatDiffersTheSecondTimeIsNoWrongGradient) {
+  const Override deterministic(settings().deterministic, true);
   const Tensor x = variable(ones({300, 70}));
   const auto run = [&](const std::function<Tensor(const Tensor&, bool)>& body) {
     bool again = false;

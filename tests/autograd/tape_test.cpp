@@ -264,6 +264,7 @@ TEST_F(Recomputation, LeavesAnInputThatItGivesNoGradientToALaterBackward) {
 }
 
 TEST_F(Recomputation, KeepsOnlyItsInputsAndRefusesOverwrittenOnes) {
+  const Override deterministic(settings().deterministic, true);
   const Tensor x = random_leaf({65536}, 1);
   const int64_t rest = memory_stats().used;
   const Tensor y = recompute([](const Tensors& in) { return Tensors{sin(sin(sin(in[0])))}; }, {x})[0];

@@ -97,6 +97,7 @@ TEST(Misuse, IsNotSeenInAMetricThatNeverReachesTheLoss) {
 }
 
 TEST(Misuse, OfAnAuxiliaryLossThatARecomputationDoesNotRepeatIsNoWrongGradient) {
+  const Override deterministic(settings().deterministic, true);
   const auto with = [](double first, double second) {
     return [=] {
       Net net;
