@@ -11,7 +11,7 @@ namespace {
 struct Region {
   std::function<Tensors(const Tensors&)> function;
   Pass pass;
-  std::vector<std::pair<Saved, std::shared_ptr<GradientSlot>>> inputs;
+  std::vector<std::pair<Saved, Origin>> inputs;
   std::shared_ptr<Tensors> output_gradients;
   Reads reads;
   std::vector<FirstResult> results;
@@ -22,7 +22,7 @@ struct Region {
     {
       const Tensors gradients = std::move(*output_gradients);
       Tensors arguments;
-      for (const auto& [value, slot] : inputs) arguments.push_back((*value).with_origin({.slot = slot}));
+      for (const auto& [value, origin] : inputs) arguments.push_back((*value).with_origin(origin));
       const PassScope scope(pass);
       const Tensors outputs = function(arguments);
       reads.end_second_run();
@@ -55,7 +55,12 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
                          .step = pass.step,
                          .frames = {pass.frames.back()}},
                 .reads = Reads(pass.reads)};
-  for (const Tensor& input : inputs) region.inputs.emplace_back(Saved(input), input.origin().slot);
+  Tensors differentiable;
+  for (const Tensor& x : inputs) {
+    // Any other input that has a tape refuses a backward, and only the second run shows whether one reaches it.
+    if (wants_gradient(x)) differentiable.push_back(x);
+    region.inputs.emplace_back(Saved(x), wants_gradient(x) ? Origin{.slot = x.origin().slot} : x.origin());
+  }
   Tensors outputs;
   {
     const NoGrad no_grad;
@@ -70,7 +75,7 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   // The function may use parameters or add an auxiliary loss, so it runs again whatever its inputs want and its outputs
   // get. Hence two ops: the first has no outputs, and so always runs.
   const auto tape = Tape::current();
-  tape->add_op("recompute", inputs, {}, std::move(region));
+  tape->add_op("recompute", differentiable, {}, std::move(region));
   return tape->add_op("recompute", {}, outputs, [gradients](const Tensors& dy, Slots /*dx*/) { *gradients = dy; });
 }
 

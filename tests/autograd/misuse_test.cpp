@@ -199,6 +199,17 @@ TEST(Misuse, OfATensorThatLeftARecomputedRegionOnTheSideIsNoSilentZero) {
   EXPECT_EQ(gradient(x).values(), (std::vector<float>{2, 2}));
 }
 
+TEST(Misuse, OfAnInputWithNoGradientIsSeenOnlyIfTheRecomputedRegionPassesOneToIt) {
+  const Tensor x = variable(Tensor::full({2}, 3));
+  const Tensor copy = Tensor::full({2}, 5).with_origin({.tape = Tape::refusing("a copy")});
+  const auto through = [&](Tensor (*use)(const Tensor&)) {
+    backward(sum(recompute([use](const Tensors& in) { return Tensors{in[0] * use(in[1])}; }, {x, copy})[0]));
+  };
+  through([](const Tensor& in) { return detach(in); });
+  EXPECT_EQ(gradient(x).values(), (std::vector<float>{5, 5}));
+  EXPECT_TRUE(fails_with("backward reached a copy", [&] { through([](const Tensor& in) { return in + 1; }); }));
+}
+
 TEST(Misuse, OfWhatARecomputedRegionReadsIsNoWrongGradient) {
   const Tensor x = variable(Tensor::full({2}, 3));
   const Tensor factor = Tensor::full({2}, 2);
