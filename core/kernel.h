@@ -29,6 +29,9 @@ class Kernel {
   constexpr Kernel(const char* name, void (*cpu)(Params...), std::type_identity_t<Function> cuda = nullptr)
       : name_(name), cpu_(cpu), cuda_(cuda) {}
 
+  /// The same kernel, which errors and traces call by the name of the op that it serves.
+  constexpr Kernel as(const char* name) const { return {name, cpu_, cuda_}; }
+
   void operator()(const Argument<Params>&... arguments) const {
     Launch launch(name_);
     std::tuple<Params...> bound{bind<Params>(launch, arguments)...};

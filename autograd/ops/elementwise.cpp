@@ -12,14 +12,14 @@ namespace {
 Tensor map(const char* op, const fn::Unary& function, const Tensor& x) {
   require_floating(op, x);
   Tensor y = raw::empty_like(x);
-  kernels::unary(function, x, y);
+  kernels::unary.as(op)(function, x, y);
   return y;
 }
 
 Tensor map(const char* op, const fn::Binary& function, const Tensor& a, const Tensor& b) {
   const DType dtype = common_dtype(op, a, b);
   Tensor y = Tensor::empty(broadcast(op, a.shape(), b.shape()), dtype, a.device());
-  kernels::binary(function, raw::expand(a, y.shape()), raw::expand(b, y.shape()), y);
+  kernels::binary.as(op)(function, raw::expand(a, y.shape()), raw::expand(b, y.shape()), y);
   return y;
 }
 

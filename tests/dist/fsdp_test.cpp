@@ -79,7 +79,7 @@ TEST_P(EachStrategy, CommunicatesNoMoreOftenThanItMust) {
 }
 
 TEST(Fsdp, OneRankCommunicatesNothing) {
-  Training training(dist::alone(), [] { return layers(2); }, {});
+  Training training(dist::alone(), two_layers, {});
   EXPECT_TRUE(training.model->hooks().empty());
   EXPECT_EQ(count_launches("all_reduce", [&] { training.train_on(points(1)); }), 0);
 }
@@ -152,8 +152,9 @@ TEST(Fsdp, AHooksAuxiliaryLossWeighsAsOnOneRankInAUnitThatIsCalledDirectly) {
 }
 
 TEST(Fsdp, ReadingAnUngatheredParameterNamesIt) {
-  const Training training(job(), [] { return layers(2); }, {});
-  EXPECT_TRUE(fails_with("layers.1.linear.bias is not gathered", [&] { sum(training.model->parameters().back()); }));
+  const Training training(job(), two_layers, {});
+  EXPECT_TRUE(fails_with("tanh: parameter layers.1.linear.bias is not gathered",
+                         [&] { tanh(training.model->parameters().back()); }));
 }
 
 TEST(Fsdp, UpdatesEveryTensorThoughSomeShardsAreEmpty) {
