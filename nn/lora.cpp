@@ -129,6 +129,7 @@ void apply_lora(ModuleBase& model, const LoraOptions& options) {
   require(std::isfinite(options.alpha.value_or(1)) && options.alpha.value_or(1) > 0,
           "LoRA: alpha must be finite and above 0, not {}", options.alpha.value_or(1));
   require(options.dropout >= 0 && options.dropout < 1, "LoRA: the dropout {} is not in [0, 1)", options.dropout);
+  require(model.store() == nullptr, "LoRA: the model already has memory; apply it before initializing or sharding");
   require(adapted_weights(model).empty(), "LoRA: {} already has adapters", model.label());
   const Paths chosen = choose_projections(model, options.target_modules);
   for (const Parameter& parameter : model.parameters()) parameter.freeze();

@@ -160,7 +160,7 @@ TEST(Lora, BadOptionsAndASecondOrLateCallAreRefused) {
 
   Decoder late(config_in(fixture("llama")));
   initialize(late);
-  EXPECT_TRUE(fails_with("already has memory", [&] { apply_lora(late); }));
+  EXPECT_TRUE(fails_with("LoRA: the model already has memory", [&] { apply_lora(late); }));
 }
 
 TEST(Lora, LoadingLeavesTheAdaptersAtTheirFirstValuesWhichChangeNothing) {
