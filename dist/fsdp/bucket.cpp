@@ -24,8 +24,8 @@ void Bucket::release() {
 
 void Bucket::open_gradients() {
   if (!flat_.trainable() || whole_gradient_) return;
-  if (sums_ == Sums::complete && flat_.any_gradient_written()) count_totals_once();
-  sums_ = Sums::partial;
+  if (!owes_sums_ && flat_.any_gradient_written()) count_totals_once();
+  owes_sums_ = true;
 
   whole_gradient_ = flat_.kept_gradients();
   if (!whole_gradient_) {
@@ -76,8 +76,8 @@ void Bucket::abandon_gradients() {
 }
 
 void Bucket::finish_gradients() {
-  if (sums_ != Sums::partial) return;
-  sums_ = Sums::complete;
+  if (!owes_sums_) return;
+  owes_sums_ = false;
   const Tensor& shard = flat_.gradient_shard();
   const auto unchecked = groups_.transport.skip_checks(groups_.uneven);
   if (flat_.kept_gradients() && groups_.reduce.size() > 1) groups_.reduce.reduce_scatter(flat_.kept_gradients(), shard);
@@ -85,7 +85,7 @@ void Bucket::finish_gradients() {
 }
 
 void Bucket::sum_across_stages() {
-  if (sums_ != Sums::partial) {  // no backward of this stage came here, so it adds zeros
+  if (!owes_sums_) {  // no backward of this stage came here, so it adds zeros
     open_gradients();
     close_gradients(false);
   }

@@ -34,7 +34,7 @@ class Bucket {
   /// Starts the reductions that are still owed within this stage.
   void finish_gradients();
   /// Says that none is owed.
-  void mark_gradients_finished() { sums_ = sums_ == Sums::none ? sums_ : Sums::complete; }
+  void mark_gradients_finished() { owes_sums_ = false; }
 
   /// Whether other stages train it too. Then it holds one parameter.
   bool spans_stages() const { return groups_.stages.size() > 1 && flat_.trainable(); }
@@ -43,12 +43,6 @@ class Bucket {
   void sum_across_stages();
 
  private:
-  enum class Sums : uint8_t {
-    none,
-    partial,   ///< some ranks' contributions are still to be added
-    complete,  ///< every shard holds the total
-  };
-
   void count_totals_once();
   void scatter_whole_gradient();
 
@@ -60,7 +54,7 @@ class Bucket {
 
   Tensor whole_gradient_;
   bool shard_has_sum_ = false;  ///< of earlier backwards, where the whole gradient is not kept
-  Sums sums_ = Sums::none;
+  bool owes_sums_ = false;      ///< some ranks' contributions are still to be added
 };
 
 }  // namespace quern::dist
