@@ -148,10 +148,13 @@ TEST_F(SpreadExperts, RedoAReplayedStepThatOverflows) {
   EXPECT_TRUE(matches(train(job(), own_mixture(1, 0), data, recipe), reference(own_mixture(1, 0), data, recipe)));
 
   Training training(job(), own_mixture(1, 0), recipe);
+  const Training whole(dist::alone(), own_mixture(1, 0), {});
   for (int64_t step = 1; step <= 4; ++step) training.train_on(data(step));
   const int64_t sizes = training.layout->expert_parallel()->generation();
   EXPECT_EQ(training.train_on(data(5)).update.step, 5);
   EXPECT_GT(training.layout->expert_parallel()->generation(), sizes);
+  for (int64_t step = 1; step <= 5; ++step) whole.train_on(data(step));
+  EXPECT_TRUE(matches(gradients_of(*training.model), gradients_of(*whole.model)));
 }
 
 TEST_F(SpreadExperts, WorkInAHandWrittenLoop) {
