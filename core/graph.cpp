@@ -15,6 +15,7 @@ using runtime::Runtime;
 struct Piece {
   runtime::Recording recording;
   std::function<void()> then_on_host;
+  std::string name;  ///< of that
 };
 
 std::atomic<int64_t> current_epoch = 0;
@@ -65,8 +66,9 @@ void Graph::replay() const {
     if (!piece.then_on_host) continue;
     piece.then_on_host();
     require(had_lost_tensor || !has_lost_tensor(),
-            "a hook between the pieces of a graph has replaced a tensor that the graph uses, which cannot follow that; "
-            "declare the hook capturable, or run without graphs");
+            "between the pieces of a graph, {} has replaced a tensor that the graph uses, which cannot follow that; "
+            "declare it capturable, or run without graphs",
+            piece.name);
   }
 }
 
@@ -80,9 +82,9 @@ bool Graph::capturing() { return State::being_captured != nullptr; }
 
 bool Graph::replaying() { return in_replay; }
 
-void Graph::cut(std::function<void()> on_host) {
+void Graph::cut(std::function<void()> on_host, std::string name) {
   State& state = State::of_capture("cut");
-  state.pieces.push_back({Runtime::of(state.device).cut_capture(), std::move(on_host)});
+  state.pieces.push_back({Runtime::of(state.device).cut_capture(), std::move(on_host), std::move(name)});
 }
 
 int64_t Graph::cuts() { return std::ssize(State::of_capture("cuts").pieces); }

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 
 #include <quern/core/tensor.h>
 
@@ -27,7 +28,8 @@ class Graph {
   /// Whether this is host code between two pieces of a replay.
   static bool replaying();
   /// Splits the capture here, joining all streams. On every replay, `on_host` runs between the two pieces.
-  static void cut(std::function<void()> on_host);
+  /// Errors call it by `name`.
+  static void cut(std::function<void()> on_host, std::string name = "host code");
   /// How many the capture has had so far.
   static int64_t cuts();
   /// Has every replay run `on_host` first, unless the capture was given such a function before.

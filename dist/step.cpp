@@ -21,11 +21,16 @@ std::shared_ptr<ShardedModel> layout_of(nn::Model& model, const nn::Optimizer& o
     require(&parameter.store() == model.store().get(), "Step: the optimizer has {} of another model", parameter.name());
   }
   if (auto sharded = std::dynamic_pointer_cast<ShardedModel>(model.store())) return sharded;
+  require(
+      job_size() == 1,
+      "Step: each of {} ranks would train a model of its own; pass it to dist::fully_shard with the job's world, or "
+      "with dist::alone() if that is meant",
+      job_size());
   return std::make_shared<ShardedModel>(alone(optimizer.state().device()), ShardOptions());
 }
 
-bool has_spread_experts(const nn::ModuleBase* root) {
-  const auto sharded = std::dynamic_pointer_cast<ShardedModel>(root->store());
+bool has_spread_experts(const nn::ModuleBase& root) {
+  const auto sharded = std::dynamic_pointer_cast<ShardedModel>(root.store());
   return sharded && sharded->expert_parallel() != nullptr;
 }
 
@@ -58,7 +63,7 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
       outsiders_(model),
       balancer_(model),
       fp8_(nn::Fp8::of(model)),
-      choice_(choose_graph()) {
+      choice_(choose_graph(modules())) {
   require(options.microbatches > 0, "Step: there cannot be {} microbatches", options.microbatches);
 }
 
@@ -127,19 +132,20 @@ void Step::require_same_samples(const nn::Batch& batch) const {
 
 // Eager, or by graph
 
-std::vector<nn::ModuleBase*> Step::modules() const {
-  std::vector<nn::ModuleBase*> all = model_->modules();
+Step::Modules Step::modules() const {
+  Modules all = model_->modules();
   all.append_range(outsiders_.modules());
   return all;
 }
 
-GraphChoice Step::choose_graph() const {
-  const bool waits = std::ranges::any_of(outsiders_.modules(), has_spread_experts);
-  return choose_graph_mode(modules(), waits ? "the model calls another, which has spread experts" : obstacle_,
+GraphChoice Step::choose_graph(const Modules& called) const {
+  const bool waits = std::ranges::any_of(
+      called, [&](const nn::ModuleBase* module) { return module != &*model_ && has_spread_experts(*module); });
+  return choose_graph_mode(called, waits ? "the model calls another, which has spread experts" : obstacle_,
                            options_.graph);
 }
 
-Step::Signature Step::signature_of(const nn::Batch& batch) const {
+Step::Signature Step::signature_of(const nn::Batch& batch, const Modules& called) const {
   const ExpertParallel* experts = layout_->expert_parallel();
   Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0,
                       .mode = choice_.mode,
@@ -147,7 +153,7 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
   for (const Tensor& x : {batch.inputs, batch.targets, batch.positions}) {
     if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
   }
-  for (const nn::ModuleBase* module : modules()) {
+  for (const nn::ModuleBase* module : called) {
     signature.hooks.append_range(module->hooks());
     signature.recomputed.push_back(module->recomputes());
   }
@@ -155,10 +161,11 @@ Step::Signature Step::signature_of(const nn::Batch& batch) const {
 }
 
 Step::Outputs Step::attempt(const nn::Batch& batch) {
-  choice_ = choose_graph();
+  const Modules called = modules();
+  choice_ = choose_graph(called);
   std::ranges::for_each(optimizer_->parameters(), &nn::Parameter::clear_gradient);
   std::ranges::for_each(others_, &nn::Parameter::clear_gradient);
-  Signature signature = signature_of(batch);
+  Signature signature = signature_of(batch, called);
   const bool is_eager = signature != signature_ || signature.calibrating || choice_.mode == GraphMode::none ||
                         (graph_ && graph_->has_lost_tensor());
   // If one rank is, all are: a replay runs no host code, and so has no calls to compare.

@@ -58,7 +58,8 @@ struct Score {
 /// of the batch's shape or of the model's hooks, and after a tensor that the graph uses has been dropped.
 class Step {
  public:
-  /// The model has its memory from `fully_shard` or `nn::initialize`. It and the optimizer must outlive this.
+  /// The model has its memory from `fully_shard`, or in a job of one rank from `nn::initialize`. It and the optimizer
+  /// must outlive this.
   Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& options = {});
 
   /// `batch` is this rank's share of the samples: the same number on all ranks, and the same samples on all stages.
@@ -72,6 +73,7 @@ class Step {
   const GraphChoice& graph_choice() const { return choice_; }
 
  private:
+  using Modules = std::vector<nn::ModuleBase*>;
   /// All that a capture depends on besides tensors' contents.
   struct Signature {
     std::vector<std::pair<Shape, DType>> tensors;
@@ -91,9 +93,9 @@ class Step {
 
   nn::Batch checked(const char* action, const nn::Batch& batch) const;
   void require_same_samples(const nn::Batch& batch) const;
-  std::vector<nn::ModuleBase*> modules() const;
-  GraphChoice choose_graph() const;
-  Signature signature_of(const nn::Batch& batch) const;
+  Modules modules() const;
+  GraphChoice choose_graph(const Modules& called) const;
+  Signature signature_of(const nn::Batch& batch, const Modules& called) const;
   Outputs attempt(const nn::Batch& batch);
   void capture(const nn::Batch& batch);
   void drop_graph();

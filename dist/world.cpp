@@ -6,6 +6,11 @@
 #include <quern/dist/world.h>
 
 namespace quern::dist {
+namespace {
+
+std::weak_ptr<Transport> running;
+
+}  // namespace
 
 int World::rank() const { return transport_->rank; }
 
@@ -32,7 +37,6 @@ void together(const World& world, const std::function<void()>& work) {
 }
 
 World init(Device device) {
-  static std::weak_ptr<Transport> running;
   set_default_device(device);
   // Starting MPI takes a third of a second, which a lone process should not pay.
   if (!has_launcher()) return alone(device);
@@ -44,6 +48,11 @@ World init(Device device) {
     transport->device = device;
   }
   return World(transport);
+}
+
+int job_size() {
+  const auto transport = running.lock();
+  return transport ? transport->size : 1;
 }
 
 World alone(Device device) { return modelled_world(0, 1, {}, device); }

@@ -61,6 +61,9 @@ void together(const World& world, const std::function<void()>& work);
 /// A later call gives the same job, and may change its device until a group has been made.
 World init(Device device = default_device());
 
+/// The size of the job that `init` has joined, or 1 if none is open.
+int job_size();
+
 /// A job of this process alone, whatever launched it.
 World alone(Device device = default_device());
 

@@ -81,8 +81,8 @@ void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
                     replay_hook(listener.installed->hooks.*post, failure, *listener.state);
                   }};
 
-  Graph::cut([listener, point, post, debt, debts = debts_of_this_capture(), alive = module_alive_,
-              seen = Snapshot(call_)]() mutable {
+  auto fire = [listener, point, post, debt, debts = debts_of_this_capture(), alive = module_alive_,
+               seen = Snapshot(call_)]() mutable {
     InstalledHooks& installed = *listener.installed;
     const bool owed = std::erase_if(*debts, [&](const Debt& other) { return other.state == debt.state; }) > 0;
     if (installed.removed && (point != post || !owed)) return;
@@ -98,7 +98,8 @@ void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
             "a hook on {} replaced a tensor between two pieces of a graph, which cannot follow that; declare the hook "
             "capturable, or run without graphs",
             seen.call.module.label());
-  });
+  };
+  Graph::cut(std::move(fire), "a hook on " + call_.module.label());
 }
 
 }  // namespace quern::nn

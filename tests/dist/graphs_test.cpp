@@ -9,8 +9,6 @@ namespace {
 
 using dist::GraphMode;
 
-std::unique_ptr<nn::Model> two_layers() { return layers(2); }
-
 /// Two layers, whose input goes through `before`.
 MakeModel layers_after(const std::function<Tensor(const Tensor&)>& before) {
   return [before] {
@@ -60,7 +58,7 @@ TEST(StepGraph, AHookOnTheHostSeesEveryStepUnderAutomaticGraphs) {
 }
 
 TEST(StepGraph, ACapturableHookReadsValuesOnEveryReplay) {
-  Training training(job(), [] { return layers(2); }, {.step = {.graph = GraphMode::step}});
+  Training training(job(), two_layers, {.step = {.graph = GraphMode::step}});
   std::atomic<int> reads = 0;
   const auto read = [&](nn::Call& call) {
     call.outputs[0].when_ready([&](std::span<const float> /*values*/) { ++reads; });
@@ -132,7 +130,8 @@ TEST(StepGraph, ThatWasAskedForRefusesATensorThatAHookOnTheHostHandsToTheModel) 
                           {.step = {.graph = GraphMode::layer}});
   training.model->add_hooks({.pre_forward = [&](nn::Call& call) { handed = mean(call.inputs[0]); }});
   training.train_on(points(1));
-  EXPECT_TRUE(fails_with("has replaced a tensor that the graph uses", [&] { training.train_on(points(2)); }));
+  EXPECT_TRUE(fails_with("a hook on the root has replaced a tensor that the graph uses",
+                         [&] { training.train_on(points(2)); }));
 }
 
 TEST(StepGraph, IsOffWhereAHookOnTheHostCollectsTensors) {

@@ -30,8 +30,6 @@ nn::Batch rows(int64_t count, double value = 1) {
   return {Tensor::full({count, toy_width}, value), Tensor::full({count, toy_width}, value)};
 }
 
-std::unique_ptr<nn::Model> two_layers() { return layers(2); }
-
 using MisuseOfRanks = OnTwoRanks;
 
 TEST_F(MisuseOfRanks, ThatDisagreeOnTheModelNamesTheDifference) {
@@ -189,6 +187,13 @@ TEST_F(MisuseOfRanks, InAPipelineSaysWhatIsWrong) {
 TEST_F(MisuseOfRanks, ALinkThatDoesNotNameItsBlockStillTrainsIt) {
   const MakeModel model = [] { return std::make_unique<Links>([](int link) { return link != 1; }); };
   EXPECT_TRUE(matches(train(job(), model, points, {.shard = {.pp = 2}, .step = {2}}), reference(model, points)));
+}
+
+TEST_F(MisuseOfRanks, ThatWouldEachTrainACopyIsRefused) {
+  const auto model = two_layers();
+  nn::initialize(*model);
+  nn::Sgd optimizer(model->parameters());
+  EXPECT_TRUE(fails_with("each of 2 ranks would train a model of its own", [&] { dist::Step(*model, optimizer); }));
 }
 
 TEST_F(MisuseOfRanks, OfACheckpointerSaysWhatIsWrong) {

@@ -41,6 +41,7 @@ class Scripted final : public nn::Model {
 
 /// "layers.0" and so on in a row, after a "gain" that the root itself owns.
 std::unique_ptr<Scripted> layers(int64_t depth, int64_t width = toy_width);
+inline std::unique_ptr<nn::Model> two_layers() { return layers(2); }
 nn::Batch points(int64_t step);
 
 }  // namespace quern::testing
