@@ -156,9 +156,10 @@ void Checkpointer::save(std::optional<double> score, Texts notes) {
     together(world_, [&] {
       if (world_.rank() > 0) return;
       const auto held = list_checkpoints(root_);
-      require(held.empty() || held.rbegin()->first < save.step(),
-              "step {} cannot be saved to {}, which holds later work; resume from that, or choose another folder",
-              save.step(), root_.string());
+      if (held.empty()) return;
+      require(held.rbegin()->first < save.step(),
+              "step {} cannot be saved to {}, which holds step {} already; resume from that, or choose another folder",
+              save.step(), root_.string(), held.rbegin()->first);
     });
   }
   saved_step_ = save.step();

@@ -321,7 +321,7 @@ TEST_F(Checkpoints, KeepsTheLastAndTheBest) {
 }
 
 TEST_F(Checkpoints, RefusesAnotherModelAnotherOptimizerAndWritingBehindLaterWork) {
-  Training saved(job(), [] { return layers(2); }, {});
+  Training saved(job(), two_layers, {});
   train_to(2, saved, points);
   saver_of(saved).save();
   const auto resuming = [&](const MakeModel& make_model, const Recipe& recipe) {
@@ -330,12 +330,12 @@ TEST_F(Checkpoints, RefusesAnotherModelAnotherOptimizerAndWritingBehindLaterWork
   EXPECT_TRUE(fails_with("it lacks layers.2.linear.weight", resuming([] { return layers(3); }, {})));
   EXPECT_TRUE(fails_with("the model lacks layers.1.linear", resuming([] { return layers(1); }, {})));
   EXPECT_TRUE(fails_with("gain is [10] and not [12]", resuming([] { return layers(2, 12); }, {})));
-  EXPECT_TRUE(fails_with("it lacks gain:exp_avg", resuming([] { return layers(2); }, adamw)));
+  EXPECT_TRUE(fails_with("it lacks gain:exp_avg", resuming(two_layers, adamw)));
 
-  Training other(job(), [] { return layers(2); }, adamw);
+  Training other(job(), two_layers, adamw);
   train_to(1, other, points);
   Checkpointer saver = saver_of(other);
-  EXPECT_TRUE(fails_with("holds later work", [&] { saver.save(); }));
+  EXPECT_TRUE(fails_with("which holds step 2 already", [&] { saver.save(); }));
   saver.resume(/*fresh_moments=*/true);
   EXPECT_EQ(weights_of(*other.model), weights_of(*saved.model));
   EXPECT_EQ(state_of(other).at("gain:exp_avg"), std::vector<float>(toy_width));
