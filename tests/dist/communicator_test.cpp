@@ -103,8 +103,9 @@ TEST(OwnCollectives, StayInStepWhenOneRankAddsAHook) {
   }
 }
 
-TEST(Launcher, LeavesEachOfTwoRanksAllItsCores) {
-  if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
+using TwoRanks = OnTwoRanks;
+
+TEST_F(TwoRanks, AreEachLeftAllTheirLaunchersCores) {
   const cpu_set_t launchers = allowed_cores(getppid());
   EXPECT_EQ(usable_cores(), CPU_COUNT(&launchers));
 }

@@ -38,7 +38,7 @@ Tensor loss_of(const Training& training, int64_t step) {
 void one_pass(const Training& training, int64_t step) { backward(loss_of(training, step)); }
 
 TEST(ShardedHooks, TheRootOwnsAWeightAndItsHooksFireOncePerCall) {
-  const MakeModel model = [] { return layers(2); };
+  const MakeModel model = two_layers;
   expect_same_gradients(model, one_pass);
 
   Training training(job(), model, {.step = {.microbatches = 2}});

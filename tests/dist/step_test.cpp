@@ -11,8 +11,9 @@ namespace {
 
 using dist::GraphMode;
 
-TEST(Step, WeighsEveryScoredTokenAlikeHoweverTheBatchIsCut) {
-  if (job().size() != 2) GTEST_SKIP() << "it is for 2 ranks";
+using StepOfTwoRanks = OnTwoRanks;
+
+TEST_F(StepOfTwoRanks, WeighsEveryScoredTokenAlikeHoweverTheBatchIsCut) {
   constexpr int64_t length = 500;
   const MakeBatch uneven = [](int64_t step) {
     const Tensor targets = random_ids({4, length}, step, 0, 37);
@@ -32,7 +33,7 @@ TEST(Step, WeighsEveryScoredTokenAlikeHoweverTheBatchIsCut) {
 TEST(Step, TheFirstAdamWStepMovesWeightsByTheRateWithGraphsOnOrOff) {
   for (const GraphMode graph : {GraphMode::none, GraphMode::step}) {
     const Outcome outcome = train(
-        job(), [] { return layers(2); }, points,
+        job(), two_layers, points,
         {.step = {.graph = graph}, .steps = 1, .adamw = nn::AdamWOptions{.lr = 0.01, .eps = 1e-12, .weight_decay = 0}});
     EXPECT_EQ(outcome.reports.front().update.step, 1);
     for (const auto& [name, first] : outcome.first) {
@@ -44,7 +45,7 @@ TEST(Step, TheFirstAdamWStepMovesWeightsByTheRateWithGraphsOnOrOff) {
 
 TEST(Step, LeavesTheGradientThatItUsedToBeRead) {
   for (const dist::Strategy strategy : all_strategies) {
-    const Training training(job(), [] { return layers(2); }, {.shard = {.strategy = strategy}, .step = {2}});
+    const Training training(job(), two_layers, {.shard = {.strategy = strategy}, .step = {2}});
     const nn::Parameter gain = training.model->parameters()[0];
     for (int64_t step = 1; step <= 4; ++step) {
       const Tensor before = gain.full();
@@ -58,7 +59,7 @@ TEST(Step, LeavesTheGradientThatItUsedToBeRead) {
 }
 
 TEST(Step, LeavesASecondOptimizerItsGradientsAlsoInReplays) {
-  const MakeModel model = [] { return layers(2); };
+  const MakeModel model = two_layers;
   const Training training(job(), model, {});
   const nn::Parameters all = training.model->parameters();
   nn::Sgd first({all.begin(), all.begin() + 2}, {.lr = 0.1});
@@ -78,7 +79,7 @@ TEST(Step, CountsNoTokensOfOtherPassesInItsLoads) {
 }
 
 TEST(Step, OfOneRankAloneLeavesTheShardedModelInStep) {
-  const MakeModel model = [] { return layers(2); };
+  const MakeModel model = two_layers;
   const Training sharded(job(), model, {.shard = {.strategy = dist::Strategy::optim}});
   const Training aside(dist::alone(), model, {.step = {}});
   const double loss = sharded.step->evaluate(sharded.share_of(points(1))).loss;
@@ -89,7 +90,7 @@ TEST(Step, OfOneRankAloneLeavesTheShardedModelInStep) {
 TEST(Step, AllRanksSkipAnUpdateThatIsNotFiniteOnOneAndGiveUpAfterTen) {
   const nn::Batch poisoned = points(2);
   raw::fill(raw::slice(poisoned.targets, 0, samples - 1, samples), std::numeric_limits<double>::infinity());
-  const MakeModel model = [] { return layers(2); };
+  const MakeModel model = two_layers;
   Training training(job(), model, {.step = {.graph = GraphMode::step}, .adamw = nn::AdamWOptions{}});
   training.train_on(points(1));
   const Weights before = weights_of(*training.model);
