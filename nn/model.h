@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include <quern/nn/module.h>
@@ -28,6 +29,8 @@ struct Batch {
   KvCache* cache = nullptr;  ///< for generation: the tokens that came before these
 
   auto tensors() { return std::tie(inputs, targets, positions, stage.input); }
+  /// Its tensors of samples, absent ones too.
+  std::array<Tensor, 3> samples() const { return {inputs, targets, positions}; }
   /// A batch of `change(x)` for each tensor of samples that this one has.
   Batch map(const auto& change) const {
     const auto changed = [&](const Tensor& x) { return x ? change(x) : Tensor(); };
@@ -62,8 +65,10 @@ class Chain : public Model {
  private:
   Tensor forward(const Batch& batch) final {
     Tensor x = batch.stage.input;
+    std::vector<Frame>& frames = current_pass().frames;
+    const uint64_t key = frames.back().key;
     for (int64_t i = batch.stage.first; i < std::min(batch.stage.last, std::ssize(links_)); ++i) {
-      current_pass().frames.back().draws = i << 32;  // so that a link draws the same on any stage
+      frames.back() = {frames.back().path, derive_key(key, i)};  // so that a link draws the same on any stage
       x = links_[i].run(x, batch);
     }
     return x;

@@ -81,6 +81,16 @@ TEST(Pipeline, MatchesOneRankWhereAStageHasNoGradientForAWeightOrItsOutput) {
   }
 }
 
+TEST(Pipeline, DrawsAsOneRankDoesInAModuleThatLinksShare) {
+  const MakeModel model = [] {
+    auto made = std::make_unique<Wired>(std::vector{0, 1, 1, 0}, false, [](const Tensor& y) { return y; });
+    const auto drop = [](nn::Call& call) { call.outputs[0] = dropout(call.outputs[0], 0.5); };
+    for (nn::ModuleBase* block : made->blocks()) block->add_hooks({.post_forward = drop});
+    return made;
+  };
+  EXPECT_TRUE(matches(train(job(), model, points, {.shard = {.pp = job().size()}}), reference(model, points)));
+}
+
 TEST(Pipeline, TakesAStateFromTheStageThatRunsItsModule) {
   nn::Parameter calls;
   const MakeModel model = [&] {
