@@ -69,18 +69,15 @@ Step::Step(nn::Model& model, nn::Optimizer& optimizer, const StepOptions& option
 
 StepResult Step::operator()(const nn::Batch& batch) {
   const nn::Batch local = checked("trains", batch);
-  for (const Tensor& x : {batch.inputs, batch.targets}) {
+  for (const Tensor& x : batch.samples()) {
     require(!wants_gradient(x),
             "Step: the batch's {} wants a gradient, which it would not get; compute it inside the model, or detach it",
             x);
   }
-  const bool calibrating = fp8_ != nullptr && fp8_->is_calibrating();
+  if (fp8_ != nullptr) fp8_->refresh();
   Outputs outputs = attempt(local);
   // Only with spread experts must the host see a step end before it queues the next.
-  while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) {
-    if (calibrating) fp8_->set_calibrating(true);
-    outputs = attempt(local);
-  }
+  while (outputs.excess && layout_->expert_parallel()->adapt(outputs.excess.values())) outputs = attempt(local);
 
   const StepResult result(raw::clone(outputs.sums), outputs.max_load ? raw::clone(outputs.max_load) : Tensor(),
                           raw::clone(optimizer_->state()));
@@ -150,7 +147,7 @@ Step::Signature Step::signature_of(const nn::Batch& batch, const Modules& called
   Signature signature{.buffer_sizes = experts != nullptr ? experts->generation() : 0,
                       .mode = choice_.mode,
                       .calibrating = fp8_ != nullptr && fp8_->is_calibrating()};
-  for (const Tensor& x : {batch.inputs, batch.targets, batch.positions}) {
+  for (const Tensor& x : batch.samples()) {
     if (x) signature.tensors.emplace_back(x.shape(), x.dtype());
   }
   for (const nn::ModuleBase* module : called) {
@@ -176,9 +173,9 @@ Step::Outputs Step::attempt(const nn::Batch& batch) {
     return outputs;
   }
   if (!graph_) capture(batch);
-  raw::copy(batch.inputs, graph_inputs_.inputs);
-  raw::copy(batch.targets, graph_inputs_.targets);
-  if (batch.positions) raw::copy(batch.positions, graph_inputs_.positions);
+  for (const auto& [from, to] : std::views::zip(batch.samples(), graph_inputs_.samples())) {
+    if (from) raw::copy(from, to);
+  }
   layout_->call_order().run([&] { graph_.value().replay(); });
   layout_->mark_gradients_finished();
   optimizer_->mark_stepped();

@@ -42,11 +42,11 @@ Fp8* Fp8::of(ModuleBase& model) {
 Fp8::Fp8(ModuleBase& model, Parameters weights)
     : weights_(std::move(weights)),
       scales_(add_state("scales", {std::ssize(weights_), roles, scale_floats}, Init::constant(0))) {
-  const auto enter = [this](Call& /*call*/) {
-    is_calibrating();
-    current_pass().economy.fp8 = &state_;
+  const auto enter = [this](Call& call) {
+    refresh();
+    call.state = std::exchange(current_pass().economy.fp8, &state_);
   };
-  const auto leave = [](Call& /*call*/) { current_pass().economy.fp8 = nullptr; };
+  const auto leave = [](Call& call) { current_pass().economy.fp8 = std::any_cast<const Fp8Weights*>(call.state); };
   model.add_hooks({.pre_forward = enter, .post_forward = leave, .capturable = true});
   declare_capturable();
 }
@@ -63,7 +63,7 @@ void Fp8::find_storages() {
   }
 }
 
-bool Fp8::is_calibrating() {
+void Fp8::refresh() {
   if (state_.by_storage.empty()) find_storages();
   const bool new_weights = std::exchange(seen_weights_, scales_.store().assignments) != scales_.store().assignments;
   if (std::exchange(seen_scales_, scales_.assignments()) != scales_.assignments()) {
@@ -72,10 +72,9 @@ bool Fp8::is_calibrating() {
     raw::fill(scales_, 0);
     state_.calibrating = true;
   } else {
-    return state_.calibrating;
+    return;
   }
   drop_copies();
-  return state_.calibrating;
 }
 
 void Fp8::drop_copies() const {
@@ -92,7 +91,9 @@ void Fp8::finish_step(const Tensor& applied) {
   scales_.store().announce("finishes a step of FP8", {});
   scales_.store().max_over_processes(scales_);
   kernels::advance_scales(applied, scales_);
-  state_.calibrating = false;
+  // It asks whether the step was skipped, since all that a plan reads from its GPU is zero.
+  state_.calibrating = state_.calibrating && (1 - cast(applied, DType::f32)).item() != 0;
+  if (state_.calibrating) raw::fill(scales_, 0);
   drop_copies();
 }
 

@@ -7,7 +7,8 @@ namespace quern::nn {
 
 /// Runs the products of a model's weights in FP8 during training, with one scale for each tensor that follows from the
 /// steps before. A first step, and one after weights were loaded without these scales, runs in the model's own dtype
-/// and measures them. So does all evaluation. `dist::Step` drives this; a hand-written loop calls `finish_step`.
+/// and measures them; evaluation runs in that dtype too. `dist::Step` drives this; a hand-written loop calls
+/// `finish_step`.
 class Fp8 final : public ModuleBase {
  public:
   /// Call it before the model has memory. It takes every matrix whose sizes are multiples of 16 and at least 32, and a
@@ -23,11 +24,12 @@ class Fp8 final : public ModuleBase {
   Fp8(ModuleBase& model, Parameters weights);
 
   /// Renews the scales from all processes' measurements, if `applied` (see Optimizer::applied) is not 0.
+  /// A step that only measures waits for that, and if it was not applied, the next one measures again.
   void finish_step(const Tensor& applied);
-  /// Whether the next step only measures.
-  bool is_calibrating();
-  /// For running a cancelled step again.
-  void set_calibrating(bool calibrating) { state_.calibrating = calibrating; }
+  /// Takes in any weights or scales that were assigned. Each call of the model does so.
+  void refresh();
+  /// Whether the next step only measures, as of the last `refresh`.
+  bool is_calibrating() const { return state_.calibrating; }
 
  private:
   void find_storages();

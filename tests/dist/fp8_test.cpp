@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <quern/nn/fp8.h>
 
 #include "models.h"
@@ -66,6 +68,32 @@ TEST_F(Fp8Training, MeasuresAgainAfterWeightsOfAnotherRangeAreLoaded) {
   const auto expected = losses_after_loading(plain);
   EXPECT_EQ(actual[0], expected[0]);
   EXPECT_NEAR(actual[1] / expected[1], 1, 0.01);
+}
+
+TEST_F(Fp8Training, MeasuresAgainAfterAFirstStepThatWasSkipped) {
+  const auto second_loss = [](const MakeModel& model) {
+    const Training training(job(), model, in_bf16);
+    nn::HookHandle spoiling =
+        training.model->add_hooks({.post_forward = [](nn::Call& call) { call.outputs[0] = call.outputs[0] * NAN; }});
+    EXPECT_EQ(training.train_on(tokens(1)).update.skips_in_a_row, 1);
+    spoiling.remove();
+    return training.train_on(tokens(2)).loss;
+  };
+  EXPECT_EQ(second_loss(in_fp8), second_loss(plain));
+}
+
+TEST_F(Fp8Training, GoesOnAfterACallOfAnotherModelInFp8) {
+  const Training teacher(dist::alone(), in_fp8, in_bf16);
+  const MakeModel student = [&] {
+    auto model = in_fp8();
+    const auto ask = [&](nn::Call& /*call*/) {
+      const Evaluation evaluation;
+      (*teacher.model)(tokens(1));
+    };
+    model->blocks()[0]->add_hooks({.pre_forward = ask});
+    return model;
+  };
+  EXPECT_TRUE(identical(train(dist::alone(), student, tokens, in_bf16), train(dist::alone(), in_fp8, tokens, in_bf16)));
 }
 
 TEST_F(Fp8Training, NoBitIsChangedByGraphsOverlapOrRecomputationInAnyLayout) {
