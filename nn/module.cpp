@@ -155,7 +155,10 @@ Tensors ModuleBase::run_hooked(Tensors inputs, const Body& body) {
 }
 
 Tensors ModuleBase::run_body(const Tensors& inputs, const Body& body) {
-  if (!recompute_) return body(inputs);
+  return recompute_ ? run_recomputed(inputs, body) : body(inputs);
+}
+
+Tensors ModuleBase::run_recomputed(const Tensors& inputs, const Body& body) const {
   auto guarded = [body, alive = std::weak_ptr(hooks_)](const Tensors& tensors) {
     require(!alive.expired(), "a module was destroyed before the backward of its call");
     return body(tensors);

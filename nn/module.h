@@ -88,6 +88,8 @@ class ModuleBase {
   /// its arguments, reads no tensor's values and does nothing else on the host. Only then is it put in a graph unasked.
   void declare_capturable() { capturable_ = true; }
   Tensors invoke(Tensors inputs, const Body& body);
+  /// `recompute`, for a `body` that uses this module.
+  Tensors run_recomputed(const Tensors& inputs, const Body& body) const;
 
  private:
   friend class JointLinear;

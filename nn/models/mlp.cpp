@@ -47,7 +47,10 @@ Tensor Mlp::transform(const Tensor& x, const Tensor& residual) const {
       return gelu_mlp(x, up[0], in_.biases().front(), down, out_.biases().front(), {residual, in_.transposed()});
     }
   }
-  return out_(gated ? gate(config_.activation, in_(x)) : activate(config_.activation, in_(x)), residual);
+  const auto hidden = [this, gated](const Tensors& in) {
+    return Tensors{(gated ? gate : activate)(config_.activation, in_(in[0]))};
+  };
+  return out_((current_pass().economy.recompute_hidden ? run_recomputed({x}, hidden) : hidden({x}))[0], residual);
 }
 
 }  // namespace quern::nn

@@ -214,6 +214,32 @@ TEST(Lora, AnyResidualAndPrecisionGiveTheFormulaAndItsGradient) {
   }
 }
 
+TEST(Lora, SelectiveRecomputationSavesMemoryAndChangesNoBitWithOrWithoutAdapters) {
+  for (const bool adapted : {false, true}) {
+    const auto run = [&](bool selective) {
+      Decoder model(config_in(fixture("llama")));
+      if (adapted) apply_lora(model, {.dropout = 0.1, .target_modules = {"all-linear"}});
+      if (selective) recompute_selectively(model);
+      initialize(model);
+      for (const AdaptedWeight& each : adapted_weights(model)) each.b.assign(fixed_values(each.b.shape(), 1));
+      set_seed(1);
+      const int64_t before = memory_stats().used;
+      const Tensor loss = model(first_batch("llama"));
+      const int64_t kept = memory_stats().used - before;
+      backward(loss);
+      Tensors gradients;
+      for (const Parameter& parameter : model.parameters()) {
+        if (parameter.trainable()) gradients.push_back(reshape(parameter.full_gradient(), {-1}));
+      }
+      return std::pair(kept, concat(gradients));
+    };
+    const auto [plain_bytes, plain_gradients] = run(false);
+    const auto [bytes, gradients] = run(true);
+    EXPECT_LT(bytes, plain_bytes) << adapted;
+    EXPECT_TRUE(testing::identical(gradients, plain_gradients)) << adapted;
+  }
+}
+
 TEST(Lora, DropoutReachesOnlyTheAdapters) {
   Three plain(DType::f32);
   Three dropping(DType::f32, 0.5);
