@@ -5,6 +5,7 @@
 #include <quern/trainers/loop.h>
 #include <quern/trainers/metrics/pool.h>
 #include <quern/trainers/metrics/reporter.h>
+#include <quern/trainers/metrics/summary.h>
 #include <quern/trainers/metrics/timeline.h>
 
 namespace quern::trainers {
@@ -50,6 +51,7 @@ class Loop {
       Running next(step, is_traced(step) ? trace(step) : trainer_.step(step), is_logged(step) || is_evaluated(step));
       finish_running();
       running_ = std::move(next);
+      if (!is_traced(step)) note_graphs(step);
       interruptions_.poll(/*has_trained=*/true);
       if (step == first_ || is_saved(step) || is_evaluated(step) || is_traced(step + 1) || is_called_back(step))
         finish_running();
@@ -84,6 +86,13 @@ class Loop {
     dist::StepResult result = trainer_.step(step);
     timeline.write(config_.run.dir / fmt::format("trace-step{}-rank{}.json", step, world.rank()), world.rank());
     return result;
+  }
+
+  /// Hooks, and what a step shows, can change what the summary said.
+  void note_graphs(int64_t step) {
+    const dist::GraphChoice& choice = trainer_.graph_choice();
+    if (std::exchange(graph_mode_, choice.mode) != choice.mode)
+      reporter_.note(fmt::format("from step {}: {}", step, describe(choice)));
   }
 
   void finish_running() {
@@ -127,6 +136,7 @@ class Loop {
   Reporter reporter_;
   Interruptions interruptions_;
   std::optional<Running> running_;
+  dist::GraphMode graph_mode_ = trainer_.graph_choice().mode;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@ trainers_tests = executable(
     'data/data_test.cpp',
     'data/records_test.cpp',
     'data/token_files_test.cpp',
+    'loop_test.cpp',
     'metrics/metrics_test.cpp',
     'metrics/report_test.cpp',
     'trainer_test.cpp',

@@ -59,16 +59,18 @@ std::string describe_layout(const Trainer& trainer) {
 
 std::string describe_device(const Trainer& trainer) {
   const Device device = trainer.world().device();
-  const auto& [mode, reason] = trainer.graph_choice();
-  std::string graph = mode == dist::GraphMode::step ? "one graph a step" : "graphs cut into layers";
-  if (mode == dist::GraphMode::none) graph = "no graphs";
   std::string precision = trainer.layout().dtype() == DType::f32 ? "fp32" : "bf16";
   if (trainer.config().training.precision == DType::e4m3) precision += " with FP8 products";
-  if (!reason.empty()) graph += ", because " + reason;
-  return fmt::format("{}, {}, {}", device_name(device), precision, graph);
+  return fmt::format("{}, {}, {}", device_name(device), precision, describe(trainer.graph_choice()));
 }
 
 }  // namespace
+
+std::string describe(const dist::GraphChoice& choice) {
+  std::string graph = choice.mode == dist::GraphMode::step ? "one graph a step" : "graphs cut into layers";
+  if (choice.mode == dist::GraphMode::none) graph = "no graphs";
+  return choice.reason.empty() ? graph : graph + ", because " + choice.reason;
+}
 
 std::string summarize(const Trainer& trainer) {
   const double gib = static_cast<double>(memory_stats(trainer.world().device()).used) / (1 << 30);
