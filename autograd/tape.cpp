@@ -14,14 +14,6 @@ namespace {
 
 std::atomic<int64_t> tapes_made = 0;
 
-void leave_all(std::vector<std::shared_ptr<Tape::Range>>& ranges) {
-  if (ranges.empty()) return;
-  const auto innermost = std::move(ranges.back());
-  ranges.pop_back();
-  const ScopeExit rest([&] { leave_all(ranges); });
-  innermost->leave(/*failed=*/true);
-}
-
 }  // namespace
 
 Tape::Tape() : microbatch_(current_pass().microbatch), serial_(++tapes_made) {}
@@ -89,15 +81,14 @@ void Tape::run(const Op& op) {
 
 void Tape::require_walkable() const {
   require(refusal_.empty(), "backward reached {}", refusal_);
-  require(life_ != Life::spent,
+  require(!spent_,
           "backward has already passed through this computation and released it; add the losses up and call backward "
           "once, or detach what is carried over");
 }
 
 void Tape::run_backward() {
   require_walkable();
-  life_ = Life::being_walked;
-  const ScopeExit spend([&] { life_ = Life::spent; });
+  const ScopeExit spend([&] { spent_ = true; });
   const auto sources = std::exchange(sources_, {});
   Pass& pass = current_pass();
   const NoGrad no_grad;
@@ -105,7 +96,7 @@ void Tape::run_backward() {
   const Override walked(pass.tape, shared_from_this());
   auto entries = std::exchange(entries_, {});
   std::vector<std::shared_ptr<Range>> entered;
-  const ScopeExit unwind([&] { leave_all(entered); });
+  const ScopeExit leave([&] { unwind(entered, [](const auto& range) { range->leave(/*failed=*/true); }); });
 
   for (; !entries.empty(); entries.pop_back()) {
     if (const Op* op = std::get_if<Op>(&entries.back())) {

@@ -71,7 +71,7 @@ class Tape : public std::enable_shared_from_this<Tape> {
   Microbatch microbatch_;
   int64_t serial_;
   std::string refusal_;  ///< why backward cannot run
-  enum class Life : uint8_t { fresh, being_walked, spent } life_ = Life::fresh;
+  bool spent_ = false;
 };
 
 /// Adds the gradient of `loss`, one value, to every variable and parameter that it was computed from.

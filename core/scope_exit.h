@@ -28,6 +28,16 @@ class ScopeExit {
   int exceptions_ = std::uncaught_exceptions();
 };
 
+/// Pops every item off `stack` and passes it to `action`, also those below one for which that throws.
+template <class Stack, class Action>
+void unwind(Stack& stack, const Action& action) {
+  if (stack.empty()) return;
+  const auto top = std::move(stack.back());
+  stack.pop_back();
+  const ScopeExit rest([&] { unwind(stack, action); });
+  action(top);
+}
+
 /// Gives a variable another value until the scope ends.
 template <class T>
 class Override {

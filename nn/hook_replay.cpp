@@ -63,14 +63,6 @@ std::shared_ptr<std::vector<Debt>> debts_of_this_capture() {
   return debts;
 }
 
-void pay(std::vector<Debt>& debts) {
-  if (debts.empty()) return;
-  const Debt innermost = std::move(debts.back());
-  debts.pop_back();
-  const ScopeExit rest([&] { pay(debts); });
-  innermost.fire_as_failed();
-}
-
 }  // namespace
 
 void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
@@ -88,8 +80,8 @@ void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
     if (installed.removed && (point != post || !owed)) return;
     require(!alive.expired(), "a module was destroyed before a replay of its call");
     bool failed = true;
-    const ScopeExit unwind([&] {
-      if (failed) pay(*debts);
+    const ScopeExit pay([&] {
+      if (failed) unwind(*debts, [](const Debt& each) { each.fire_as_failed(); });
     });
     failed = seen.show(installed.hooks.*point, *listener.state);
     if (point != post && installed.hooks.*post) debts->push_back(debt);

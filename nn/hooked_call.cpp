@@ -129,18 +129,16 @@ void HookedCall::fire_pre(Point point) {
 }
 
 void HookedCall::fire_post(Point point) {
-  if (owed_.empty()) return;
-  const Listener& listener = *owed_.back();
-  owed_.pop_back();
-  const ScopeExit rest([&] { fire_post(point); });
-  try {
-    fire(listener, point);
-  } catch (...) {
-    call_.failed = true;
-    call_.inputs.clear();
-    call_.outputs.clear();
-    throw;
-  }
+  unwind(owed_, [&](const Listener* listener) {
+    try {
+      fire(*listener, point);
+    } catch (...) {
+      call_.failed = true;
+      call_.inputs.clear();
+      call_.outputs.clear();
+      throw;
+    }
+  });
 }
 
 void HookedCall::fire(const Listener& listener, Point point) {

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include <quern/nn/outsiders.h>
 
 namespace quern::nn {
