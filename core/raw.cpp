@@ -89,6 +89,8 @@ Tensor reshape(const Tensor& x, const Shape& shape) {
 
 Tensor as_rows(const Tensor& x) { return reshape(x, {x.shape().without(-1).numel(), x.size(-1)}); }
 
+Tensor dense_rows(const Tensor& x) { return as_rows(contiguous(x)); }
+
 Tensor slice(const Tensor& x, int dim, int64_t begin, int64_t end) {
   require(0 <= begin && begin <= end && end <= x.size(dim), "slice: [{}, {}) is outside dimension {} of {}", begin, end,
           dim, x);

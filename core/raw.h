@@ -11,6 +11,8 @@ namespace quern::raw {
 Tensor reshape(const Tensor& x, const Shape& shape);
 /// [everything else, last dimension].
 Tensor as_rows(const Tensor& x);
+/// The same, made contiguous.
+Tensor dense_rows(const Tensor& x);
 Tensor slice(const Tensor& x, int dim, int64_t begin, int64_t end);
 Tensor permute(const Tensor& x, const Shape& order);
 Tensor transpose(const Tensor& x, int a = -2, int b = -1);

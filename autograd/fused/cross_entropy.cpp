@@ -142,7 +142,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
 
   const Tensor x = cast(input, weight.dtype());
   const Device device = x.device();
-  const Tensor all_rows = raw::contiguous(raw::as_rows(x));
+  const Tensor all_rows = raw::dense_rows(x);
   const int64_t rows = list.numel();
   const int64_t classes = weight.size(0);
   chunk_rows = std::min(rows, chunk_rows > 0 ? chunk_rows : default_chunk_rows(rows, classes, device));

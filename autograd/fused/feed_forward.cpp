@@ -34,13 +34,12 @@ Tensor swiglu(const Tensor& x) {
   require_floating("swiglu", x);
   require_dimension("swiglu", x, -1);
   require(x.size(-1) % 2 == 0, "swiglu: the last dimension of {} is odd", x);
-  const Tensor rows = raw::as_rows(raw::contiguous(x));
+  const Tensor rows = raw::dense_rows(x);
   const Tensor y = Tensor::empty(x.shape().with(-1, x.size(-1) / 2), x.dtype(), x.device());
   kernels::activate(Unit::swiglu, {.a = rows}, {}, {}, {}, {.rows = raw::as_rows(y)});
   return record("swiglu", {x}, y, [x = Saved(rows), shape = x.shape()](const Tensor& dy, Slots dx) {
     const Tensor gradient = raw::empty_like(*x);
-    kernels::activate_backward(Unit::swiglu, {.a = raw::as_rows(raw::contiguous(dy))}, {}, *x, {.rows = gradient}, {},
-                               {}, {});
+    kernels::activate_backward(Unit::swiglu, {.a = raw::dense_rows(dy)}, {}, *x, {.rows = gradient}, {}, {}, {});
     dx[0]->add(raw::reshape(gradient, shape));
   });
 }

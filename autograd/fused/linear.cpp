@@ -55,8 +55,8 @@ Tensor joint_linear(const Tensor& x, const Tensors& weights, const Tensors& bias
   const bool trains = will_record(weights);
   const Factor rows = projection.precision().prepare(Role::input, raw::as_rows(inputs[0]), {true, trains});
   const Tensor y = Tensor::empty(shape, dtype, x.device());
-  multiply(rows, projection.forward_factor(), raw::as_rows(y),
-           residual ? raw::contiguous(raw::as_rows(residual)) : Tensor(), joined_bias(biases, dtype));
+  multiply(rows, projection.forward_factor(), raw::as_rows(y), residual ? raw::dense_rows(residual) : Tensor(),
+           joined_bias(biases, dtype));
 
   inputs.append_range(weights);
   inputs.append_range(biases);

@@ -33,7 +33,7 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
   require(weight.numel() <= NormSpec::max_width, "{}: {} is wider than {}", op, input, NormSpec::max_width);
 
   const Tensor x = cast(input, weight.dtype());
-  const Tensor rows = raw::as_rows(raw::contiguous(x));
+  const Tensor rows = raw::dense_rows(x);
   const Tensor scale = raw::contiguous(weight);
   const Tensor y = raw::empty_like(x);
   run_forward(spec, rows, scale, bias ? raw::contiguous(bias) : Tensor(), raw::as_rows(y), next);
@@ -41,8 +41,8 @@ Tensor normalize(const char* op, NormSpec spec, const Tensor& input, const Tenso
   return record(op, {x, weight, bias}, y, [spec, x = Saved(rows), weight = Saved(scale)](const Tensor& dy, Slots dx) {
     const auto differentiate = [&](const Tensor& sums) {
       const auto run = [&](const Tensor& out, const Tensor& addend) {
-        kernels::norm_backward(spec, *x, *weight, raw::as_rows(raw::contiguous(dy)),
-                               addend ? raw::as_rows(addend) : Tensor(), raw::as_rows(out), sums);
+        kernels::norm_backward(spec, *x, *weight, raw::dense_rows(dy), addend ? raw::as_rows(addend) : Tensor(),
+                               raw::as_rows(out), sums);
       };
       dx[0] ? dx[0]->write(dy.dtype(), run) : run(raw::empty_like(dy), {});
       return sums;

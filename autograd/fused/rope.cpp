@@ -30,7 +30,7 @@ Tensor rope(const Tensor& x, const Tensor& table, const RopeOptions& options) {
   const Shape shape = table.rank() == 2 ? x.shape() : x.shape().with(0, 1).with(1, x.size(0) * x.size(1));
   const auto as_samples = [shape](const Tensor& whole) { return raw::reshape(raw::contiguous(whole), shape); };
   const Tensor dense = as_samples(x);
-  const Saved angles(raw::as_rows(raw::contiguous(table)));
+  const Saved angles(raw::dense_rows(table));
   const Saved query_norm = norm_weight(options.query_norm);
   const Saved key_norm = norm_weight(options.key_norm);
   const Tensor y = raw::empty_like(x);

@@ -10,8 +10,6 @@ namespace {
 
 Tensor dense(const Tensor& x, const Shape& shape) { return raw::reshape(raw::contiguous(x), shape); }
 
-Tensor dense_rows(const Tensor& x) { return raw::as_rows(raw::contiguous(x)); }
-
 }  // namespace
 
 Tensor arange(int64_t count, Device device) {
@@ -50,12 +48,12 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
   if (x.shape().axis(dim) != x.rank() - 1) {
     return transpose(gather(transpose(x, dim, -1), -1, transpose(index, dim, -1)), dim, -1);
   }
-  const Tensor rows = dense_rows(index);
+  const Tensor rows = raw::dense_rows(index);
   const Tensor y = Tensor::empty(index.shape(), x.dtype(), x.device());
-  kernels::gather(dense_rows(x), rows, raw::as_rows(y));
+  kernels::gather(raw::dense_rows(x), rows, raw::as_rows(y));
   return record("gather", {x}, y, [rows = Saved(rows)](const Tensor& dy, Slots dx) {
     dx[0]->scatter([&](const Tensor& total) {
-      if (dy.numel() > 0) kernels::scatter_add(dense_rows(dy), *rows, raw::as_rows(total));
+      if (dy.numel() > 0) kernels::scatter_add(raw::dense_rows(dy), *rows, raw::as_rows(total));
     });
   });
 }

@@ -38,10 +38,10 @@ Tensor softmax_of(const char* op, const Tensor& x, int dim, bool log) {
   require_reducible(op, x, dim);
   if (x.shape().axis(dim) != x.rank() - 1) return transpose(softmax_of(op, transpose(x, dim, -1), -1, log), dim, -1);
   const Tensor y = raw::empty_like(x);
-  kernels::softmax(raw::as_rows(raw::contiguous(x)), raw::as_rows(y), log);
+  kernels::softmax(raw::dense_rows(x), raw::as_rows(y), log);
   return record(op, {x}, y, [y = Saved(y), log](const Tensor& dy, Slots dx) {
     const Tensor gradient = raw::empty_like(dy);
-    kernels::softmax_backward(raw::as_rows(*y), raw::as_rows(raw::contiguous(dy)), raw::as_rows(gradient), log);
+    kernels::softmax_backward(raw::as_rows(*y), raw::dense_rows(dy), raw::as_rows(gradient), log);
     dx[0]->add(gradient);
   });
 }

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <quern/autograd/ops.h>
 #include <quern/autograd/pass.h>
 #include <quern/autograd/products/feed_forward.h>
 #include <quern/autograd/products/projection.h>
@@ -11,7 +10,7 @@ namespace {
 
 enum Slot : uint8_t { x_slot, residual_slot, routing_slot, up_bias_slot, down_bias_slot, first_weight_slot };
 
-Tensor as_rows_if_any(const Tensor& x) { return x ? raw::contiguous(raw::as_rows(x)) : Tensor(); }
+Tensor as_rows_if_any(const Tensor& x) { return x ? raw::dense_rows(x) : Tensor(); }
 
 class Products {
  public:
@@ -28,7 +27,7 @@ class Products {
   Tensor forward(const FeedForward& layer) {
     const bool repeats = current_pass().economy.recompute_hidden;
     const bool keeps_copy = will_record(layer.up) && up_.precision().is_fp8() && !repeats;
-    const Tensor tokens = raw::contiguous(raw::as_rows(layer.x));
+    const Tensor tokens = raw::dense_rows(layer.x);
     if (grouping_) row_weights_ = grouping_->spread_pairs(layer.routing_weights);
     if (layer.up_bias) up_bias_ = Saved(layer.up_bias);
 
@@ -48,7 +47,7 @@ class Products {
   void operator()(const Tensor& gradient, Slots slots) {
     const Slots up_slots = slots.subspan(first_weight_slot, up_.count());
     if (slots[residual_slot]) slots[residual_slot]->add(gradient);
-    const Tensor dy = raw::contiguous(raw::as_rows(gradient));
+    const Tensor dy = raw::dense_rows(gradient);
     if (slots[down_bias_slot]) write_bias_gradients(slots.subspan(down_bias_slot, 1), {dy.size(1)}, dy);
 
     Factor x = *hidden_ ? std::exchange(x_copy_, {}) : prepare(up_, Role::input, *x_, {true, any_wanted(up_slots)});
