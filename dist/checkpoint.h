@@ -10,7 +10,6 @@
 #include <optional>
 #include <string>
 #include <thread>
-#include <vector>
 
 #include <quern/dist/world.h>
 #include <quern/nn/borrowed.h>

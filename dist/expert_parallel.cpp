@@ -58,6 +58,14 @@ double chance_of_visit(int64_t experts, int64_t on_rank, int64_t k) {
 
 }  // namespace
 
+ExpertShare own_share(const nn::Experts& experts, const Mesh& mesh) {
+  const int ep = mesh.size({Axis::expert});
+  if (experts.count() % ep != 0)
+    reject("ep {} does not divide the {} experts of {}", ep, experts.count(), experts.label());
+  const int64_t count = experts.count() / ep;
+  return {mesh.index({Axis::expert}) * count, count};
+}
+
 ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
     : group_(mesh.group({Axis::expert}, "experts")), everyone_(mesh.world().transport().everyone()) {
   const auto enter_backward = [this, world = mesh.world()](nn::Call& call) {
@@ -73,9 +81,9 @@ ExpertParallel::ExpertParallel(nn::ModuleBase& model, const Mesh& mesh)
   for (nn::ModuleBase* module : model.modules()) {
     auto* experts = dynamic_cast<nn::Experts*>(module);
     if (experts == nullptr) continue;
-    const int64_t on_rank = experts->count() / group_.size();
-    experts->restrict_to(group_.rank() * on_rank, on_rank);
-    const Layer layer{*experts, std::ssize(rooms_) / 2,
+    const auto [first, count] = own_share(*experts, mesh);
+    experts->restrict_to(first, count);
+    const Layer layer{*experts, count, std::ssize(rooms_) / 2,
                       std::ranges::any_of(experts->parameters(), &nn::Parameter::trainable)};
     rooms_.resize(rooms_.size() + 2);
     experts->add_hooks({.pre_forward = [this, layer](nn::Call& call) { dispatch(layer, call); },
@@ -96,7 +104,7 @@ void ExpertParallel::dispatch(const Layer& layer, nn::Call& call) {
           "{}: {}, {} and {} are not [tokens, width] and twice [tokens, k]", call.module.label(), x, chosen, weights);
   const int64_t tokens = chosen.size(0);
   const int64_t k = chosen.size(1);
-  const int64_t on_rank = layer.experts.count() / group_.size();
+  const int64_t on_rank = layer.on_rank;
 
   const double visits = static_cast<double>(tokens) * chance_of_visit(layer.experts.count(), on_rank, k);
   const int64_t slots = excess_ ? capacity(2 * layer.index, visits, tokens) : tokens;

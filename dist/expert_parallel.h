@@ -7,6 +7,13 @@
 
 namespace quern::dist {
 
+/// The experts of a bank that this rank has.
+struct ExpertShare {
+  int64_t first;
+  int64_t count;
+};
+ExpertShare own_share(const nn::Experts& experts, const Mesh& mesh);
+
 /// Spreads a model's nn::Experts over ranks, through their hooks: pre-forward sends each token once to each rank that
 /// has any of its experts, and post-forward brings the results back. All ranks pass the same number of tokens.
 ///
@@ -35,6 +42,7 @@ class ExpertParallel {
   };
   struct Layer {
     nn::Experts& experts;
+    int64_t on_rank;
     int64_t index;
     bool trainable;  ///< on any rank
   };

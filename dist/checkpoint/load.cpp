@@ -29,9 +29,6 @@ auto as_damage(const auto& work) {
 
 /// Like `together`, but damage that any rank finds is a DamagedCheckpoint on all.
 void check_together(const World& world, const std::function<void()>& work) {
-  class AgreedDamage final : public DamagedCheckpoint, public Agreed {
-    using DamagedCheckpoint::DamagedCheckpoint;
-  };
   std::string own;
   together(world, [&] {
     try {
@@ -41,7 +38,7 @@ void check_together(const World& world, const std::function<void()>& work) {
     }
   });
   for (const std::string& damage : world.share(own)) {
-    if (!damage.empty()) throw AgreedDamage(damage);
+    if (!damage.empty()) throw AgreedError<DamagedCheckpoint>(damage);
   }
 }
 

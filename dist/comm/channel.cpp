@@ -4,15 +4,6 @@
 #include <quern/dist/comm/channel.h>
 
 namespace quern::dist {
-namespace {
-
-template <class Kind>
-class AgreedError final : public Kind, public Agreed {
- public:
-  using Kind::Kind;
-};
-
-}  // namespace
 
 void together(Channel& channel, const std::function<void()>& work) {
   constexpr char input = 'i';

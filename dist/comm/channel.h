@@ -37,6 +37,12 @@ class Channel {
 /// A base of any error that all ranks have, so that they can leave in good order.
 class Agreed {};
 
+template <class Kind>
+class AgreedError final : public Kind, public Agreed {
+ public:
+  using Kind::Kind;
+};
+
 /// The same as for a World, and safe on any thread that has the channel to itself.
 void together(Channel& channel, const std::function<void()>& work);
 

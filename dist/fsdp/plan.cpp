@@ -2,6 +2,7 @@
 #include <map>
 #include <ranges>
 
+#include <quern/dist/expert_parallel.h>
 #include <quern/dist/fsdp/plan.h>
 #include <quern/dist/pipeline/partition.h>
 #include <quern/nn/model.h>
@@ -60,15 +61,13 @@ std::map<std::string, bool> expert_ownership(ModuleBase& model, const Mesh& mesh
   std::map<std::string, bool> owned;
   const int ep = mesh.size({Axis::expert});
   if (ep == 1) return owned;
-  const int own_rank = mesh.index({Axis::expert});
   for (const ModuleBase* module : model.modules()) {
     const auto* experts = dynamic_cast<const nn::Experts*>(module);
     if (experts == nullptr) continue;
-    if (experts->count() % ep != 0)
-      reject("ep {} does not divide the {} experts of {}", ep, experts->count(), module->label());
+    const auto [first, count] = own_share(*experts, mesh);
     for (int64_t expert = 0; expert < experts->count(); ++expert) {
       for (const auto& parameter : experts->parameters_of(expert))
-        owned[parameter.name()] = expert / (experts->count() / ep) == own_rank;
+        owned[parameter.name()] = first <= expert && expert < first + count;
     }
   }
   if (owned.empty()) reject("ep is {}, but the model has no nn::Experts", ep);
