@@ -7,7 +7,6 @@
 
 #include <quern/autograd/ops/gemm.h>
 #include <quern/core/raw.h>
-#include <quern/nn/fp8.h>
 #include <quern/nn/lora.h>
 
 namespace quern::nn {
@@ -155,15 +154,6 @@ std::vector<AdaptedWeight> adapted_weights(ModuleBase& model) {
     }
   }
   return all;
-}
-
-Parameters base_parameters(ModuleBase& model) {
-  std::set<std::string> added;
-  for (const AdaptedWeight& adapted : adapted_weights(model)) added.insert({adapted.a.name(), adapted.b.name()});
-  added.emplace(Fp8::scales_name);
-  Parameters parameters = model.parameters();
-  std::erase_if(parameters, [&](const Parameter& parameter) { return added.contains(parameter.name()); });
-  return parameters;
 }
 
 std::vector<std::string> adapted_targets(ModuleBase& model) {

@@ -28,8 +28,6 @@ struct AdaptedWeight {
 
 /// Empty without LoRA.
 std::vector<AdaptedWeight> adapted_weights(ModuleBase& model);
-/// The model's parameters without the adapters' and the FP8 scales: those that its files hold.
-Parameters base_parameters(ModuleBase& model);
 /// The shortest `target_modules` that match just what has adapters.
 std::vector<std::string> adapted_targets(ModuleBase& model);
 

@@ -12,6 +12,7 @@
 #include <quern/core/io/json.h>
 #include <quern/core/io/safetensors.h>
 #include <quern/core/raw.h>
+#include <quern/nn/fp8.h>
 #include <quern/nn/hf/config_reader.h>
 #include <quern/nn/hf/weights.h>
 #include <quern/nn/lora.h>
@@ -222,6 +223,15 @@ class Weights {
 };
 
 }  // namespace
+
+Parameters base_parameters(ModuleBase& model) {
+  std::set<std::string> added;
+  for (const AdaptedWeight& adapted : adapted_weights(model)) added.insert({adapted.a.name(), adapted.b.name()});
+  added.emplace(Fp8::scales_name);
+  Parameters parameters = model.parameters();
+  std::erase_if(parameters, [&](const Parameter& parameter) { return added.contains(parameter.name()); });
+  return parameters;
+}
 
 Notes check_weights(ModuleBase& model, const fs::path& folder) { return Weights(model, folder).notes(); }
 

@@ -13,6 +13,9 @@ namespace quern::nn::hf {
 /// Lines for the user, each about something that loading passes over.
 using Notes = std::vector<std::string>;
 
+/// The model's parameters without the adapters' and the FP8 scales: those that its files hold.
+Parameters base_parameters(ModuleBase& model);
+
 /// Throws an InputError that lists the missing, unexpected, wrong-shaped and quantized tensors.
 /// It reads only the files' headers, and the model need not have memory yet.
 Notes check_weights(ModuleBase& model, const std::filesystem::path& folder);
