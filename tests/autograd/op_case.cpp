@@ -142,6 +142,7 @@ TEST_P(OpTest, AgreesWithPlainCpuF32InEveryDtypeAndLayout) {
       expect_agreement(evaluate(GetParam().op, inputs, conditions), expected, op_tolerance(dtype));
     };
     expect_with("dense", {device, dtype});
+    expect_with("dense results", {device, dtype, Layout::dense, 1, false});
     expect_with("unaligned, called twice", {device, dtype, Layout::unaligned, 2});
     expect_with("strided results, called twice", {device, dtype, Layout::strided, 2, false});
   }
