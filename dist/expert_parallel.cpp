@@ -104,16 +104,15 @@ void ExpertParallel::dispatch(const Layer& layer, nn::Call& call) {
           "{}: {}, {} and {} are not [tokens, width] and twice [tokens, k]", call.module.label(), x, chosen, weights);
   const int64_t tokens = chosen.size(0);
   const int64_t k = chosen.size(1);
-  const int64_t on_rank = layer.on_rank;
 
-  const double visits = static_cast<double>(tokens) * chance_of_visit(layer.experts.count(), on_rank, k);
+  const double visits = static_cast<double>(tokens) * chance_of_visit(layer.experts.count(), layer.on_rank, k);
   const int64_t slots = excess_ ? capacity(2 * layer.index, visits, tokens) : tokens;
-  const RankRoutes routes = route_to_ranks(chosen, group_.size(), on_rank, slots);
+  const RankRoutes routes = route_to_ranks(chosen, group_.size(), layer.on_rank, slots);
   if (excess_) note_need(2 * layer.index, max(cast(routes.tokens, DType::f32), 0), slots);
   call.inputs = all_to_all(group_, {spread(x, routes), routes.chosen, spread(weights, routes)});
   call.state = routes;
 
-  const Tensor pairs = sum(cast(count_ids(reshape(call.inputs[1], {1, -1}), on_rank), DType::f32));
+  const Tensor pairs = sum(cast(count_ids(reshape(call.inputs[1], {1, -1}), layer.on_rank), DType::f32));
   const int64_t most = group_.size() * tokens * k;
   const int64_t rows = excess_ ? capacity(2 * layer.index + 1, static_cast<double>(tokens * k), most)
                                : std::min(most, round_up(std::llround(Room::margin * pairs.item()) + 1, 1024));

@@ -4,6 +4,7 @@
 #include <set>
 
 #include <quern/core/raw.h>
+#include <quern/dist/comm/channel.h>
 #include <quern/dist/expert_parallel.h>
 #include <quern/dist/fsdp/call_order.h>
 #include <quern/dist/pipeline/executor.h>
@@ -84,8 +85,10 @@ StepResult Step::operator()(const nn::Batch& batch) {
   // Reading the step before keeps the host at most one step ahead, and the device busy meanwhile.
   if (const auto before = std::exchange(previous_, result)) {
     const nn::UpdateReport update = before->read().update;
-    require(update.skips_in_a_row < max_skips, "the gradient was not finite in {} steps in a row, up to step {}",
-            update.skips_in_a_row, update.step);
+    if (update.skips_in_a_row >= max_skips) {
+      throw AgreedError<Error>(fmt::format("the gradient was not finite in {} steps in a row, up to step {}",
+                                           update.skips_in_a_row, update.step));
+    }
   }
   return result;
 }
@@ -102,7 +105,7 @@ Score Step::evaluate(const nn::Batch& batch) {
 }
 
 nn::Batch Step::checked(const char* action, const nn::Batch& batch) const {
-  const auto& [inputs, targets, positions, stage, cache] = batch;
+  const auto [inputs, targets, positions] = batch.samples();
   require(inputs.rank() > 0 && targets.rank() > 0 && inputs.size(0) == targets.size(0) && inputs.size(0) > 0,
           "Step: the inputs, {}, and the targets, {}, must hold the same samples", inputs, targets);
   require(!positions || (positions.rank() == 2 && positions.size(0) == inputs.size(0)),

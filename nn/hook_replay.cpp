@@ -73,8 +73,8 @@ void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
                     replay_hook(listener.installed->hooks.*post, failure, *listener.state);
                   }};
 
-  auto fire = [listener, point, post, debt, debts = debts_of_this_capture(), alive = module_alive_,
-               seen = Snapshot(call_)]() mutable {
+  auto at_cut = [listener, point, post, debt, debts = debts_of_this_capture(), alive = module_alive_,
+                 seen = Snapshot(call_)]() mutable {
     InstalledHooks& installed = *listener.installed;
     const bool owed = std::erase_if(*debts, [&](const Debt& other) { return other.state == debt.state; }) > 0;
     if (installed.removed && (point != post || !owed)) return;
@@ -91,7 +91,7 @@ void HookedCall::fire_between_pieces(const Listener& listener, Point point) {
             "capturable, or run without graphs",
             seen.call.module.label());
   };
-  Graph::cut(std::move(fire), "a hook on " + call_.module.label());
+  Graph::cut(std::move(at_cut), "a hook on " + call_.module.label());
 }
 
 }  // namespace quern::nn

@@ -22,9 +22,9 @@ void print_error(std::string_view message) {
 }
 
 /// The others may be waiting in a collective, or about to fail alike. Higher ranks hold back, so that the first to
-/// speak has usually ended them by then.
+/// speak has usually ended them by then: Open MPI takes up to two seconds over that.
 [[noreturn]] void abort_job(const dist::World& world, const std::exception& error) {
-  std::this_thread::sleep_for(std::chrono::duration<double>(world.rank() > 0 ? 1.5 + std::log2(world.rank()) / 4 : 0));
+  std::this_thread::sleep_for(std::chrono::duration<double>(world.rank() > 0 ? 2.5 + std::log2(world.rank()) / 4 : 0));
   print_error(world.size() > 1 ? fmt::format("on rank {}: {}", world.rank(), error.what()) : error.what());
   world.abort(status_of(error));
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <future>
 
+#include <quern/dist/comm/channel.h>
 #include <quern/trainers/interruptions.h>
 #include <quern/trainers/loop.h>
 #include <quern/trainers/metrics/pool.h>
@@ -142,7 +143,12 @@ class Loop {
 }  // namespace
 
 bool run_loop(Trainer& trainer, Saves& saves, const Standing& standing, const Callbacks& callbacks) {
-  return Loop(trainer, saves, standing, callbacks).run();
+  try {
+    return Loop(trainer, saves, standing, callbacks).run();
+  } catch (const dist::Agreed&) {
+    saves.checkpointer().wait();  // all ranks are here, so a save under way can end
+    throw;
+  }
 }
 
 }  // namespace quern::trainers

@@ -155,9 +155,11 @@ TEST_F(Train, RefusesABadConfigOnceAndBeforeAnyWork) {
 }
 
 TEST_F(Train, SaysWhichUpdatesItSkipsAndGivesUpAfterTen) {
-  const Finished run = train("training.steps=50 optimizer.type=sgd optimizer.lr=1e30 training.max_grad_norm=0", 2);
-  EXPECT_TRUE(says_once(run, 1, "not finite in 10 steps in a row"));
+  const Finished run = train(
+      "training.steps=50 optimizer.type=sgd optimizer.lr=1e30 training.max_grad_norm=0 checkpoint.interval=11", 2);
+  EXPECT_TRUE(says_once(run, 1, "error: the gradient was not finite in 10 steps in a row"));
   EXPECT_TRUE(says_once(run, 1, "step 4: the gradient is not finite"));
+  EXPECT_EQ(shell("ls -A runs/run/checkpoints").output, "step-11\n");  // its save had only just begun
 }
 
 class TwoHosts : public Train {
