@@ -10,6 +10,7 @@ namespace quern {
 /// A file that appears under its name whole or not at all. Every failure to write is an Error that names it.
 class AtomicFile {
  public:
+  /// Refused while another is being written to the same path.
   explicit AtomicFile(std::filesystem::path path);
   /// Without a `commit`, leaves whatever stood at the path before.
   ~AtomicFile();

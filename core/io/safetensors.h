@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,12 +18,13 @@ namespace quern::safetensors {
 
 using Metadata = std::map<std::string, std::string>;
 
-/// A tensor in a file. Valid for as long as its Reader lives.
+/// A tensor in a file, which it keeps mapped.
 struct StoredTensor {
   std::string dtype;  ///< as the format spells it, such as "BF16"
   std::vector<int64_t> shape;
   int64_t numel = 0;
   std::span<const std::byte> bytes;
+  std::shared_ptr<const MappedFile> file;
 
   /// Whether `read` can convert it: true of F32, F16 and BF16.
   bool is_readable() const;
@@ -36,7 +38,7 @@ class Reader {
   /// Checks the whole header, and throws an InputError that names the file if it breaks the format.
   explicit Reader(const std::filesystem::path& path);
 
-  const std::filesystem::path& path() const { return file_.path(); }
+  const std::filesystem::path& path() const { return file_->path(); }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   const StoredTensor& at(const std::string& name) const;
   const Metadata& metadata() const { return metadata_; }
@@ -44,7 +46,7 @@ class Reader {
  private:
   void read_header();
 
-  MappedFile file_;
+  std::shared_ptr<const MappedFile> file_;
   std::map<std::string, StoredTensor> tensors_;
   Metadata metadata_;
 };

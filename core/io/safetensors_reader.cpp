@@ -132,7 +132,7 @@ std::vector<float> StoredTensor::values() const {
   return all;
 }
 
-Reader::Reader(const std::filesystem::path& path) : file_(path) {
+Reader::Reader(const std::filesystem::path& path) : file_(std::make_shared<MappedFile>(path)) {
   try {
     read_header();
   } catch (const InputError& error) {
@@ -141,7 +141,7 @@ Reader::Reader(const std::filesystem::path& path) : file_(path) {
 }
 
 void Reader::read_header() {
-  const std::string_view text = file_.text();
+  const std::string_view text = file_->text();
   uint64_t length = 0;
   if (text.starts_with("version https://git-lfs"))
     reject("it is a Git LFS pointer; fetch the file with `git lfs pull`");
@@ -154,12 +154,12 @@ void Reader::read_header() {
   const json header = json::parse(header_text, nullptr, /*allow_exceptions=*/false);
   if (!header_text.starts_with('{') || !header.is_object()) reject("its header is not a JSON object");
 
-  const std::span data = file_.bytes().subspan(sizeof length + length);
+  const std::span data = file_->bytes().subspan(sizeof length + length);
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
     if (name == "__metadata__") {
       metadata_ = read_metadata(entry);
     } else {
-      tensors_.emplace(name, read_entry(name, entry, data));
+      tensors_.emplace(name, read_entry(name, entry, data)).first->second.file = file_;
     }
   }
   check_coverage(tensors_, data);

@@ -41,6 +41,16 @@ class Safetensors : public ::testing::Test {
   std::filesystem::path path = folder / "a.safetensors";
 };
 
+TEST_F(Safetensors, ASecondWriterIsRefusedAndATensorOutlivesItsReader) {
+  std::ofstream(path.string() + ".partial") << std::string(1000, 'x');  // as a killed writer leaves it
+  Writer first(path, {{"x", {2}}});
+  first.write(std::vector<float>{1, 2});
+  EXPECT_THAT([&] { Writer(path, {{"y", {2}}}); }, ThrowsMessage<Error>(HasSubstr("another writer")));
+  first.commit();
+  const StoredTensor x = Reader(path).at("x");
+  EXPECT_THAT(x.values(), ElementsAre(1, 2));
+}
+
 TEST_F(Safetensors, WhatIsWrittenIsReadBack) {
   Writer writer(path, {{"z", {2, 3}}, {"empty", {0, 4}}, {"half", {3}, DType::bf16}, {"scalar", {}}}, {{"k", "v"}});
   writer.write(std::vector<float>{1, 2, 3, 4, 5, 1e-40F});
