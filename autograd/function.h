@@ -30,7 +30,7 @@ class Slots : public std::span<GradientSlot* const> {
   Pointer operator[](size_t input) const;
 };
 
-/// It must give a gradient to every input that wants one.
+/// It must give a gradient to every input that wants one. `dy` may have any strides, as after a sum or a transpose.
 using Backward = std::function<void(const Tensor& dy, Slots dx)>;
 /// So must this, though the gradient of an output that nothing used is absent.
 using MultiBackward = std::function<void(const Tensors& dy, Slots dx)>;

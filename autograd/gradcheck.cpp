@@ -5,6 +5,7 @@
 #include <quern/autograd/gradcheck.h>
 #include <quern/autograd/random.h>
 #include <quern/autograd/tape.h>
+#include <quern/core/raw.h>
 
 namespace quern {
 namespace {
@@ -48,25 +49,49 @@ Slope measure_slope(const Function& function, Tensors inputs, size_t input, size
   return {slope, std::sqrt(moved_squares) * std::numeric_limits<float>::epsilon() / step};
 }
 
+/// The gradients of `inputs`, empty where there is none, if `seed` gives that of the output.
+std::vector<std::vector<float>> claimed_gradients(const Function& function, const Tensors& inputs,
+                                                  const std::function<Tensor(const Tensor& output)>& seed) {
+  Tensors variables;
+  for (const Tensor& input : inputs)
+    variables.push_back(input && input.dtype() == DType::f32 ? variable(input) : input);
+  const Tensor output = call_afresh(function, variables, true);
+  require(wants_gradient(output), "check_gradients: the function gives {}, which depends on no f32 input", output);
+  backward({output}, {seed(output)});
+  std::vector<std::vector<float>> all;
+  for (const Tensor& x : variables) all.push_back(wants_gradient(x) ? gradient(x).values() : std::vector<float>());
+  return all;
+}
+
+/// The same values, with a NaN after each.
+Tensor with_gaps(const Tensor& x) {
+  const Tensor pairs = Tensor::full({x.numel(), 2}, NAN, x.dtype(), x.device());
+  const Tensor spread = raw::reshape(raw::slice(pairs, 1, 0, 1), x.shape());
+  raw::copy(x, spread);
+  return spread;
+}
+
 }  // namespace
 
 void check_gradients(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
   require(options.step > 0 && options.max_elements > 0,
           "check_gradients: step, {}, and max_elements, {}, must be above 0", options.step, options.max_elements);
-  Tensors variables;
-  for (const Tensor& input : inputs) {
+  for (const Tensor& input : inputs)
     require(!input || input.dtype() != DType::bf16, "check_gradients: finite differences need f32, not {}", input);
-    variables.push_back(input && input.dtype() == DType::f32 ? variable(input) : input);
-  }
-  const Tensor output = call_afresh(function, variables, true);
-  require(wants_gradient(output), "check_gradients: the function gives {}, which depends on no f32 input", output);
-  const Tensor seed = call_afresh([&](const Tensors&) { return randn(output.shape(), output.device()); }, {}, false);
-  backward({output}, {seed});
+  Tensor seed;
+  const auto from_dense = claimed_gradients(function, inputs, [&](const Tensor& output) {
+    return seed = call_afresh([&](const Tensors&) { return randn(output.shape(), output.device()); }, {}, false);
+  });
   const std::vector<float> direction = seed.values();
+  const auto from_strided = claimed_gradients(function, inputs, [&](const Tensor&) { return with_gaps(seed); });
 
   for (size_t input = 0; input < inputs.size(); ++input) {
-    if (!wants_gradient(variables[input])) continue;
-    const std::vector<float> claimed = gradient(variables[input]).values();
+    const std::vector<float>& claimed = from_dense[input];
+    const auto are_alike = [](float a, float b) { return std::isnan(a) == std::isnan(b); };
+    require(std::ranges::equal(claimed, from_strided[input], are_alike),
+            "check_gradients: the gradient of input {}, {}, is wrong where dy is not contiguous; heed its strides, or "
+            "call raw::contiguous",
+            input, inputs[input]);
     const size_t checked = std::min<size_t>(claimed.size(), options.max_elements);
     double error = 0;
     double size = 0;

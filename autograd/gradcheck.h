@@ -14,6 +14,7 @@ struct GradcheckOptions {
 
 /// Compares the backward of `function` with fourth-order finite differences, for every f32 input, and throws an Error
 /// that names the input and the worst element if they disagree. Every call of `function` sees the same random draws.
+/// Backward runs twice: also with a `dy` that is not contiguous.
 void check_gradients(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
                      const GradcheckOptions& options = {});
 

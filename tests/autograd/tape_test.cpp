@@ -164,6 +164,12 @@ TEST_F(Tapes, TheGradientCheckerPassesARightGradientAndCatchesWrongOnes) {
     EXPECT_TRUE(fails_with("gradient of input 1", check([=](const Tensor& x) { return square(x, slope); }))) << slope;
   const auto loses_the_last = [](const Tensor& x) { return concat({slice(x, 0, 0, 4), detach(slice(x, 0, 4, 5))}); };
   EXPECT_TRUE(fails_with("at element 4 backward gives 0", check(loses_the_last)));
+  const auto ignores_strides = [](const Tensor& x) {
+    return record("same", {x}, raw::clone(x), [](const Tensor& dy, Slots dx) {
+      dx[0]->add(Tensor(dy.storage(), dy.dtype(), dy.shape(), row_major_strides(dy.shape()), dy.offset()));
+    });
+  };
+  EXPECT_TRUE(fails_with("input 1, f32[5], is wrong where dy is not contiguous", check(ignores_strides)));
 }
 
 TEST_F(Tapes, DrawsFollowTheSeedAndTheStepCounter) {
