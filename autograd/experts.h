@@ -15,8 +15,6 @@ Tensor top_k(const Tensor& scores, int64_t k);
 
 /// How often each id in [0, limit) occurs in each row of ids[G, N], as i32 [G, limit]. Negative ids are left out.
 Tensor count_ids(const Tensor& ids, int64_t limit);
-/// total += counts, exactly, for i32 tensors of one shape.
-void add_counts(const Tensor& total, const Tensor& counts);
 
 /// One tensor for each expert. They and their gradients are used in place if they are evenly spaced in memory with
 /// each up right after its gate, as parameters declared in the order gate, up, down, gate, ... are.

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include <quern/core/kernels/elementwise.h>
+#include <quern/core/kernels/routing.h>
 #include <quern/core/raw.h>
 #include <quern/core/storage.h>
 
@@ -59,13 +60,12 @@ void refuse_fp8(const char* op, const auto&... tensors) {
 
 /// One past its last element.
 std::byte* end_of(const char* op, const Tensor& x) {
-  int64_t last = 0;
-  for (int d = 0; d < x.rank(); ++d) last += (x.shape()[d] - 1) * x.strides()[d];
-  return address(x, op) + (last + 1) * size_of(x.dtype());
+  return address(x, op) + extent_of(x.shape(), x.strides()) * size_of(x.dtype());
 }
 
 /// `x` in the shape of `target`, and a copy if writing one element of that might change another of x.
 Tensor source_for(const char* op, const Tensor& target, const Tensor& x) {
+  require(broadcast(op, x.shape(), target.shape()) == target.shape(), "{}: {} does not broadcast to {}", op, x, target);
   Tensor source = expand(x, target.shape());
   if (source.numel() == 0 || x.storage()->block() != target.storage()->block()) return source;
   const bool in_place = address(x, op) == address(target, op) && source.strides() == target.strides();
@@ -172,7 +172,13 @@ void fill(const Tensor& x, double value) {
 
 void add_to(const Tensor& total, const Tensor& x) {
   refuse_fp8("add_to", total, x);
-  kernels::binary(fn::Add{}, total, source_for("add_to", total, x), total);
+  const Tensor source = source_for("add_to", total, x);
+  if (total.dtype() != DType::i32) return kernels::binary(fn::Add{}, total, source, total);
+  // The elementwise kernels compute in f32, which cannot count past 2^24.
+  require(x.dtype() == DType::i32, "add_to: {} cannot be added exactly to {}", x, total);
+  const Tensor dense = contiguous(total);
+  kernels::add_counts.as("add_to")(contiguous(source), dense);
+  if (!total.is_contiguous()) copy(dense, total);
 }
 
 Tensor empty_like(const Tensor& x) { return Tensor::empty(x.shape(), x.dtype(), x.device()); }

@@ -18,6 +18,7 @@ Tensor permute(const Tensor& x, const Shape& order);
 Tensor transpose(const Tensor& x, int a = -2, int b = -1);
 Tensor expand(const Tensor& x, const Shape& shape);
 /// One view of `parts` stacked along dimension 0 if they follow each other in memory, else an absent tensor.
+/// Its writes are counted apart from theirs, so it is the parts that an op saves for backward. So too for the next.
 Tensor join(std::span<const Tensor> parts);
 /// One view of contiguous `parts` along a new dimension 0 if they are evenly spaced in memory, else an absent tensor.
 Tensor join_spaced(std::span<const Tensor> parts);
@@ -25,6 +26,7 @@ Tensor join_spaced(std::span<const Tensor> parts);
 /// Broadcasts and converts `from` as needed. The two may overlap.
 void copy(const Tensor& from, const Tensor& to);
 void fill(const Tensor& x, double value);
+/// Exact for i32.
 void add_to(const Tensor& total, const Tensor& x);
 
 Tensor empty_like(const Tensor& x);

@@ -44,14 +44,4 @@ Tensor count_ids(const Tensor& ids, int64_t limit) {
   return counts;
 }
 
-void add_counts(const Tensor& total, const Tensor& counts) {
-  require_indices("add_counts", total);
-  require_indices("add_counts", counts);
-  require_same_device("add_counts", total, {counts});
-  require(total.shape() == counts.shape(), "add_counts: {} does not fit the total {}", counts, total);
-  const Tensor dense = raw::contiguous(total);
-  kernels::add_counts(raw::contiguous(counts), dense);
-  if (!total.is_contiguous()) raw::copy(dense, total);
-}
-
 }  // namespace quern

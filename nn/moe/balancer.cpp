@@ -26,7 +26,7 @@ Balancer::Balancer(ModuleBase& model) : model_(model, "the model of a Balancer")
   for (int64_t i = 0; i < std::ssize(routers_); ++i) {
     const auto count = [total = row_of(counts_, i)](Call& call) {
       if (call.failed || call.phase != Phase::training) return;
-      add_counts(total, count_ids(raw::reshape(call.outputs.front(), {1, -1}), total.size(1)));
+      raw::add_to(total, count_ids(raw::reshape(call.outputs.front(), {1, -1}), total.size(1)));
     };
     hooks_.push_back(routers_[i]->add_hooks({.post_forward = count, .capturable = true, .outermost = true}));
   }

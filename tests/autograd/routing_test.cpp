@@ -66,13 +66,6 @@ TEST_F(Routing, CountsAreExact) {
   EXPECT_EQ(count_ids(fixed_ids({1, 0}, 0, 1), 2).ints(), (Ints{0, 0}));
 }
 
-TEST_F(Routing, TotalsStayExactPastWhatAFloatHolds) {
-  const Tensor total = Tensor::from_ints({1 << 30, 5, 6, 7}, {2, 2});
-  add_counts(total, Tensor::from_ints({1, 2, 3, 4}, {2, 2}));
-  add_counts(transpose(total), Tensor::from_ints({2, 10, 0, 0}, {2, 2}));
-  EXPECT_EQ(total.ints(), (Ints{(1 << 30) + 3, 7, 19, 11}));
-}
-
 TEST_F(Routing, EachRankGetsATokenOnceAndInOrderWhileItsRowsLast) {
   constexpr int64_t tokens = 701;
   constexpr int64_t k = 3;

@@ -94,6 +94,15 @@ TEST_F(Views, KeepEveryBitOnTheWayToTheDeviceAndBack) {
   EXPECT_EQ(Tensor::full({}, 1 + 0x1p-7, DType::bf16).bytes(), (std::vector{std::byte{0x81}, std::byte{0x3f}}));
 }
 
+TEST_F(Views, TotalsStayExactPastWhatAFloatHolds) {
+  const Tensor total = Tensor::from_ints({1 << 30, 5, 6, 7}, {2, 2});
+  raw::add_to(total, Tensor::full({}, 1, DType::i32));
+  raw::add_to(raw::transpose(total), Tensor::from_ints({2, 10, 0, 0}, {2, 2}));
+  EXPECT_EQ(total.ints(), (std::vector{(1 << 30) + 3, 6, 17, 8}));
+  EXPECT_TRUE(fails_with("add_to: f32[] cannot be added exactly", [&] { raw::add_to(total, Tensor::zeros({})); }));
+  EXPECT_TRUE(fails_with("add_to: shapes [3] and [2, 2]", [&] { raw::add_to(total, Tensor::zeros({3})); }));
+}
+
 TEST_F(Views, MisuseIsAnErrorThatNamesTheValues) {
   const Tensor x = counting({2, 3});
   expect_refused({
@@ -104,7 +113,7 @@ TEST_F(Views, MisuseIsAnErrorThatNamesTheValues) {
       {"shape [2, 3] has no dimension -3", [&] { raw::transpose(x, 0, -3); }},
       {"[0, 0] is no order", [&] { raw::permute(x, {0, 0}); }},
       {"[2, 3] and [2, 4] do not broadcast", [&] { raw::expand(x, {2, 4}); }},
-      {"does not broadcast to [3]", [&] { raw::copy(x, counting({3})); }},
+      {"copy: f32[2, 3] does not broadcast to f32[3]", [&] { raw::copy(x, counting({3})); }},
       {"fill: f32[4, 2, 3] is a broadcast view", [&] { raw::fill(raw::expand(x, {4, 2, 3}), 1); }},
       {"fill: i32[2] cannot hold 1e+20", [] { Tensor::full({2}, 1e20, DType::i32); }},
       {"fill: e4m3[2] is FP8", [] { Tensor::zeros({2}, DType::e4m3); }},

@@ -223,7 +223,7 @@ TEST_F(Moe, AStepThatIsNotAppliedMovesNoBiasAndLeavesNoCounts) {
 TEST_F(Moe, CountsAreSummedOverProcessesAndOnlyRoutersThatTrainMove) {
   struct OtherStage : Store {
     void sum_over_processes(const Tensor& x) override {
-      if (x.dtype() == DType::i32) add_counts(x, Tensor::from_ints({0, 3, 0, 0, 0, 4, 0, 0, 0, 0, 1, 0}, {4, 3}));
+      if (x.dtype() == DType::i32) raw::add_to(x, Tensor::from_ints({0, 3, 0, 0, 0, 4, 0, 0, 0, 0, 1, 0}, {4, 3}));
     }
   };
   ModuleBase model;
