@@ -32,7 +32,8 @@ std::unique_ptr<runtime::Backend> open_gpu() {
 
 // Never destroyed: tensors in static storage may outlive any static that is.
 runtime::Runtime& runtime::Runtime::of(Device device) {
-  require(!in_callback, "a callback of when_ready cannot use tensors or the device, only the values that it is given");
+  require(!in_callback,
+          "a kernel, or a callback of when_ready, cannot use tensors or the device, only the values that it is given");
   if (device == Device::cpu) {
     static auto* const cpu = new Runtime(device, make_cpu_backend());
     return *cpu;

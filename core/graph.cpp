@@ -18,6 +18,16 @@ struct Piece {
   std::string name;  ///< of that
 };
 
+struct Write {
+  std::weak_ptr<Storage> storage;
+  int64_t version;
+
+  bool is_outdated() const {
+    const auto alive = storage.lock();
+    return !alive || alive->version() != version;
+  }
+};
+
 std::atomic<int64_t> current_epoch = 0;
 thread_local bool in_replay = false;
 
@@ -35,6 +45,7 @@ struct Graph::State {
   std::function<void()> first_on_host;  ///< it outlives the pieces, so it can own what they use
   std::vector<Piece> pieces;
   runtime::CapturedMemory memory;
+  std::vector<Write> writes;  ///< once captured, the last to each storage that has outlived that
 };
 
 Graph::Graph(Device device, const std::function<void()>& body) : state_(std::make_unique<State>(State{device})) {
@@ -47,6 +58,7 @@ Graph::Graph(Device device, const std::function<void()>& body) : state_(std::mak
     auto [last, memory] = runtime.end_capture();
     state_->pieces.push_back({std::move(last)});
     state_->memory = std::move(memory);
+    std::erase_if(state_->writes, std::mem_fn(&Write::is_outdated));
   });
   body();
 }
@@ -60,6 +72,9 @@ void Graph::replay() const {
   const Override inside(in_replay, true);
   Runtime& runtime = Runtime::of(state_->device);
   const bool had_lost_tensor = has_lost_tensor();
+  for (const Write& write : state_->writes) {
+    if (const auto storage = write.storage.lock()) storage->mark_written();
+  }
   for (const Piece& piece : state_->pieces) {
     runtime.replay(piece.recording, Stream::current(state_->device).index());
     ++current_epoch;
@@ -70,6 +85,13 @@ void Graph::replay() const {
             "declare it capturable, or run without graphs",
             piece.name);
   }
+}
+
+void Graph::note_use(const std::shared_ptr<Storage>& storage, bool writes) {
+  State& state = State::of_capture("note_use");
+  if (storage->device() != state.device) return;
+  Runtime::of(state.device).note_captured(storage->block());
+  if (writes) state.writes.push_back({storage, storage->version()});
 }
 
 int64_t Graph::pieces() const { return std::ssize(state_->pieces); }

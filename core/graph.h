@@ -13,6 +13,7 @@ namespace quern {
 class Graph {
  public:
   /// Runs `body`'s host code, but only records its launches. Whatever would make the host wait is refused.
+  /// Launches on another device run at once, and are no part of the graph.
   Graph(Device device, const std::function<void()>& body);
   Graph(Graph&&) noexcept;
   Graph& operator=(Graph&&) noexcept;
@@ -44,7 +45,11 @@ class Graph {
   static int64_t epoch();
 
  private:
+  friend class Launch;
   struct State;
+
+  static void note_use(const std::shared_ptr<Storage>& storage, bool writes);
+
   std::unique_ptr<State> state_;
 };
 

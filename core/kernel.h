@@ -17,9 +17,12 @@ template <template <class> class Bundle, class Byte>
 struct ArgumentFor<Bundle<View<Byte>>> : std::type_identity<Bundle<Tensor>> {};
 
 /// One function for each backend, called as one. The caller passes tensors where the functions take In and Out,
-/// and each is declared to the door accordingly. An absent tensor arrives as a false view; an empty one never arrives.
+/// and each is declared to the door accordingly. An absent tensor arrives as a false view. If every Out is empty or
+/// absent, nothing runs. The CPU runs a kernel later, so what a pointer among its arguments points to must last.
 template <class... Params>
 class Kernel {
+  static_assert(!(std::is_reference_v<Params> || ...), "a kernel runs after its call, so it takes all by value");
+
   template <class P>
   using Argument = ArgumentFor<P>::type;
 

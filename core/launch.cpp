@@ -10,7 +10,10 @@ using runtime::Runtime;
 
 In Launch::read(const Tensor& tensor) { return as_input(declare(tensor, false)); }
 
-Out Launch::write(const Tensor& tensor) { return declare(tensor, true); }
+Out Launch::write(const Tensor& tensor) {
+  has_output_ = true;
+  return declare(tensor, true);
+}
 
 Out Launch::declare(const Tensor& tensor, bool write) {
   if (!tensor) return {};
@@ -30,7 +33,7 @@ Out Launch::declare(const Tensor& tensor, bool write) {
     accesses_.push_back({begin, begin + extent_of(tensor.shape(), tensor.strides()) * size_of(tensor.dtype()), write});
     writes_ |= write;
     if (write) storage.note_write(name_);
-    if (Graph::capturing()) Runtime::of(storage.device()).note_captured(storage.block());
+    if (Graph::capturing()) Graph::note_use(tensor.storage(), write);
   }
   return {begin, tensor.dtype(), tensor.shape(), tensor.strides()};
 }
@@ -41,6 +44,7 @@ Device Launch::device() const {
 }
 
 bool Launch::has_work() const {
+  require(has_output_, "{} has no Out, so it would never run", name_);
   require(!(writes_ && reads_empty_), "{}: an input has no elements", name_);
   // The counting GPU runs no kernel, so it needs none, and works in a build without CUDA.
   return writes_ && !(device_ == Device::cuda && runtime::gpu_only_counts());

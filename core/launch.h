@@ -30,7 +30,8 @@ class Launch {
 
   /// That of the tensors declared so far.
   Device device() const;
-  /// False if every tensor to be written is empty; an error if they are not, but one to be read is.
+  /// False if every tensor to be written is empty; an error if they are not, but one to be read is, or if none is
+  /// declared.
   bool has_work() const;
 
   /// Queues `work` on the current stream. The CPU runs it later, on the stream's thread. CUDA runs it at once,
@@ -46,6 +47,7 @@ class Launch {
   std::optional<Device> device_;
   std::vector<Access> accesses_;
   bool reads_empty_ = false;
+  bool has_output_ = false;
   bool writes_ = false;
 };
 

@@ -106,6 +106,7 @@ float Tensor::item() const {
 }
 
 void Tensor::when_ready(std::function<void(std::span<const float>)> callback) const {
+  Runtime::of(device()).throw_pending_error();  // a loop may read in no other way
   const Tensor dense = raw::contiguous(raw::cast(*this, DType::f32));
   auto reader = [callback = std::move(callback)](std::span<const std::byte> bytes) {
     const Override inside(runtime::in_callback, true);

@@ -1,4 +1,5 @@
 #include <quern/core/cpu/worker.h>
+#include <quern/core/runtime/callback.h>
 
 namespace quern::cpu {
 namespace {
@@ -26,6 +27,7 @@ void Worker::push(runtime::Work work) {
 }
 
 void Worker::serve(runtime::FirstError& error) {
+  runtime::in_callback = true;
   for (std::deque<runtime::Work> batch;; batch.clear()) {
     {
       std::unique_lock lock(mutex_);

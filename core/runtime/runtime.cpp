@@ -113,6 +113,11 @@ void Runtime::synchronize() {
   backend_->throw_pending_error();
 }
 
+void Runtime::throw_pending_error() {
+  const std::scoped_lock lock(mutex_);
+  if (!capture_) backend_->throw_pending_error();
+}
+
 void Runtime::expect_hold(int stream, int multiprocessors, double microseconds) {
   const std::scoped_lock lock(mutex_);
   timeline().holds.add({stream, timeline().issued[stream]}, multiprocessors, microseconds);
@@ -128,10 +133,12 @@ int Runtime::held_multiprocessors(double microseconds) {
 
 std::shared_ptr<Block> Runtime::allocate(int64_t bytes, int stream) {
   const std::scoped_lock lock(mutex_);
+  free_dropped();
   bytes = std::max<int64_t>(bytes, 4);
   std::byte* data = allocator_.allocate(bytes, stream);
   if (data == nullptr && !capture_) {
     synchronize();
+    free_dropped();
     allocator_.trim();
     data = allocator_.allocate(bytes, stream);
   }
@@ -145,15 +152,28 @@ std::shared_ptr<Block> Runtime::allocate(int64_t bytes, int stream) {
         stats.used);
   }
   const std::shared_ptr<Block> block(new Block{data, bytes, stream, ++blocks_made_}, [this](const Block* done) {
-    free(*done);
+    free_soon(*done);
     delete done;
   });
   poison(*block);
   return block;
 }
 
+/// A stream's thread may drop a tensor's last owner while the host holds the lock and waits for that very stream.
+void Runtime::free_soon(const Block& block) noexcept {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) return free(block);
+  const std::scoped_lock lock(dropped_mutex_);
+  dropped_.push_back(block);
+}
+
+void Runtime::free_dropped() {
+  std::unique_lock lock(dropped_mutex_);
+  const std::vector<Block> blocks = std::exchange(dropped_, {});
+  lock.unlock();
+  for (const Block& block : blocks) free(block);
+}
+
 void Runtime::free(const Block& block) noexcept {
-  const std::scoped_lock lock(mutex_);
   if (capture_ && block.serial < capture_->first_block) {
     // Every replay expects what it held before the capture, so the capture must not reuse it.
     capture_->retired.push_back(block);
@@ -171,6 +191,7 @@ void Runtime::poison(const Block& block) {
 
 MemoryStats Runtime::memory_stats() {
   const std::scoped_lock lock(mutex_);
+  free_dropped();
   return allocator_.stats();
 }
 

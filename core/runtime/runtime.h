@@ -47,6 +47,8 @@ class Runtime {
   std::byte* scratch(int64_t bytes);
   void synchronize(Mark mark);
   void synchronize();
+  /// That of any launch that has failed by now. It does not wait.
+  void throw_pending_error();
 
   /// Says that the stream's latest launch is a collective, which keeps multiprocessors from other kernels.
   void expect_hold(int stream, int multiprocessors, double microseconds);
@@ -95,6 +97,8 @@ class Runtime {
   Timeline& timeline() { return capture_ ? capture_->timeline : eager_; }
   void wait(int stream, Mark mark);
   void order(Mark mark, std::span<const Access> accesses);
+  void free_soon(const Block& block) noexcept;
+  void free_dropped();
   void free(const Block& block) noexcept;
   void poison(const Block& block);
   void begin_piece();
@@ -102,6 +106,8 @@ class Runtime {
 
   Device device_;
   std::recursive_mutex mutex_;
+  std::mutex dropped_mutex_;
+  std::vector<Block> dropped_;  ///< while another thread held `mutex_`
   std::unique_ptr<Backend> backend_;
   Allocator allocator_;
   std::vector<std::string> names_;

@@ -1,3 +1,5 @@
+#include <future>
+
 #include <quern/autograd/experts.h>
 #include <quern/autograd/fused.h>
 #include <quern/autograd/gradcheck.h>
@@ -5,6 +7,7 @@
 #include <quern/autograd/recompute.h>
 #include <quern/autograd/tape.h>
 #include <quern/core/graph.h>
+#include <quern/core/kernel.h>
 #include <quern/core/raw.h>
 #include <quern/core/runtime/counting.h>
 
@@ -88,13 +91,12 @@ TEST(Misuse, OfDevicesNamesTheOpAndBothTensors) {
       {"cross_entropy", [&] { cross_entropy(x, ids); }},
       {"linear_cross_entropy", [&] { linear_cross_entropy(x, stray, host({4}, DType::i32)); }},
       {"router_logits", [&] { router_logits(x, stray); }},
-      {"add_counts", [&] { add_counts(host({4}, DType::i32), ids); }},
       {"expert_mlp", [&] { expert_mlp(x, choices, stray, {{x}, {x}, {x}}); }},
       {"expert_mlp", [&] { expert_mlp(x, choices, x, {{x}, {x}, {stray}}); }},
       {"spread", [&] { spread(x, route_to_ranks(gpu({4, 1}, DType::i32), 1, 1, 4)); }},
   };
   for (const auto& [op, commit] : cases) {
-    const Tensor& first = op == "rope" || op == "attention" ? heads : op == "add_counts" ? ids : x;
+    const Tensor& first = op == "rope" || op == "attention" ? heads : x;
     EXPECT_TRUE(fails_with(fmt::format("{}: {} is on cpu, but", op, first), commit));
   }
   EXPECT_TRUE(fails_with("the gradient f32[4, 4] is on cuda", [&] { backward({exp(variable(x))}, {stray}); }));
@@ -275,7 +277,34 @@ TEST(Misuse, OfARecomputedFunctionThatDiffersTheSecondTimeIsNoWrongGradient) {
 TEST(Misuse, OfTensorsInACallbackIsNoDeadlock) {
   const Tensor x = ones({2});
   x.when_ready([&](std::span<const float> /*values*/) { x.values(); });
-  EXPECT_TRUE(fails_with("a callback of when_ready cannot use tensors", [] { synchronize(); }));
+  EXPECT_TRUE(fails_with("a callback of when_ready, cannot use tensors", [] { synchronize(); }));
+}
+
+TEST(Misuse, OfAKernelIsAnError) {
+  const Tensor x = Tensor::zeros({2}, DType::f32, Device::cpu);
+  EXPECT_TRUE(fails_with("look has no Out", [&] { Kernel<In>("look", [](In /*x*/) {})(x); }));
+  stall(Stream::current(Device::cpu), 20'000);
+  Kernel<Out>("allocate", [](Out /*x*/) { Tensor::zeros({2}, DType::f32, Device::cpu); })(x);
+  EXPECT_TRUE(fails_with("cannot use tensors", [&] { x.values(); }));
+}
+
+TEST(Misuse, OfAnIndexIsThrownAlsoIfValuesAreReadOnlyWhenReady) {
+  std::promise<void> done;
+  const Tensor table = ones({2, 3});
+  const Tensor ids = Tensor::from_ints({2}, {1});
+  EXPECT_TRUE(fails_with("index 2 is out of range", [&] {
+    take_rows(table, ids).when_ready([&](auto /*values*/) { done.set_value(); });
+    done.get_future().wait();
+    table.when_ready([](auto /*values*/) {});
+  }));
+}
+
+TEST(Misuse, OfASavedTensorByAReplayIsAnError) {
+  const Tensor x = ones({2});
+  const Graph graph(default_device(), [&] { raw::add_to(x, x); });
+  const Tensor y = sum(variable(ones({2})) * x);
+  graph.replay();
+  EXPECT_TRUE(fails_with("was overwritten", [&] { backward(y); }));
 }
 
 }  // namespace

@@ -232,6 +232,15 @@ TEST_F(Memory, StatisticsFollowTheLastViewOfATensor) {
   EXPECT_EQ(memory_stats().peak, rest);
 }
 
+TEST_F(Memory, ACallbackMayBeATensorsLastOwnerWhileTheHostWaits) {
+  settings().stress = false;
+  const int64_t before = memory_stats().used;
+  stall(Stream::current(), long_stall_us);
+  Tensor::zeros({}).when_ready([kept = Tensor::zeros({size})](auto /*values*/) {});
+  synchronize();
+  EXPECT_EQ(memory_stats().used, before);
+}
+
 TEST_F(Memory, LiveTensorsNeverOverlapAndFreedNeighboursMerge) {
   settings().exact_allocations = false;
   const StreamScope own_pool(Stream::named("churn"));
