@@ -193,7 +193,14 @@ Parameters parameters_matching(ModuleBase& model, std::string_view glob) {
 }
 
 void freeze(ModuleBase& model, std::string_view glob) {
-  std::ranges::for_each(parameters_matching(model, glob), &Parameter::freeze);
+  const Parameters matches = parameters_matching(model, glob);
+  if (std::ranges::all_of(matches, &Parameter::is_state)) {
+    reject(
+        "\"{}\" matches only state, such as {}, which no optimizer trains; a router's bias stays if its weight is "
+        "frozen or bias_update_rate is 0",
+        glob, matches.front().name());
+  }
+  std::ranges::for_each(matches, &Parameter::freeze);
 }
 
 HookHandle recompute_selectively(ModuleBase& module) {

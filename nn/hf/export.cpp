@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include <quern/core/io/safetensors.h>
+#include <quern/nn/hf/config.h>
 #include <quern/nn/hf/weights.h>
 #include <quern/nn/lora.h>
 
@@ -109,6 +110,35 @@ void refuse_beside(const fs::path& folder, const char* file, const char* kind) {
   if (fs::exists(folder / file)) reject("{} holds {} ({}); export to another folder", folder.string(), kind, file);
 }
 
+/// Whether config.json gives this model. It need not say how the model was trained.
+bool is_described_by_its_json(const DecoderConfig& config) {
+  if (config.json.empty()) return false;
+  DecoderConfig parsed = parse_config(config.json);
+  parsed.json = config.json;
+  parsed.balancing = config.balancing;
+  using Config = DecoderConfig;
+  for (const auto rate :
+       {&Config::init_std, &Config::embedding_dropout, &Config::attention_dropout, &Config::residual_dropout,
+        &Config::aux_loss_coef, &Config::bias_update_rate, &Config::z_loss_coef}) {
+    parsed.*rate = config.*rate;
+  }
+  return parsed == config;
+}
+
+/// An adapter's folder has one rank and one alpha, and holds nothing but `exported`.
+void require_plain_adapter(ModuleBase& model, const std::vector<AdaptedWeight>& adapted, const Parameters& exported) {
+  const AdaptedWeight& first = adapted.front();
+  for (const AdaptedWeight& each : adapted) {
+    require(each.a.shape()[0] == first.a.shape()[0] && each.alpha == first.alpha,
+            "export_adapter: {} and {} differ in r or alpha", first.a.name(), each.a.name());
+  }
+  const auto names = exported | std::views::transform(&Parameter::name) | std::ranges::to<std::set>();
+  for (const Parameter& parameter : model.parameters()) {
+    require(!parameter.trainable() || names.contains(parameter.name()),
+            "export_adapter: {} is trained too, and an adapter would leave it out", parameter.name());
+  }
+}
+
 }  // namespace
 
 bool can_export(const DecoderConfig& config) {
@@ -117,7 +147,11 @@ bool can_export(const DecoderConfig& config) {
 
 void export_model(Decoder& model, const fs::path& folder, const ExportOptions& options) {
   require(is_floating(options.dtype), "weights cannot be exported as {}", options.dtype);
-  require(!model.config().json.empty(), "only a model whose config comes from hf::parse_config can be exported");
+  require(
+      is_described_by_its_json(model.config()),
+      "export_model: config.json would describe another model; give hf::parse_config the keys, and leave its result");
+  require(model.parent() == nullptr, "export_model: {} is part of another module, so its names are not transformers'",
+          model.label());
   if (!can_export(model.config())) {
     reject("a model with balancing: bias cannot be exported, because in transformers only deepseek_v3 has that bias");
   }
@@ -144,6 +178,7 @@ void export_adapter(ModuleBase& model, const fs::path& folder, const std::string
   refuse_beside(folder, "config.json", "a model");
   Parameters parameters;
   for (const AdaptedWeight& each : adapted) parameters.insert(parameters.end(), {each.a, each.b});
+  require_plain_adapter(model, adapted, parameters);
   if (!options.writes) {
     std::ranges::for_each(parameters, &Parameter::full);
     return;

@@ -62,6 +62,12 @@ void refuse_quantized(const fs::path& folder) {
   }
 }
 
+/// transformers would apply it, and so load another model.
+void refuse_adapter(const fs::path& folder) {
+  if (fs::exists(folder / "adapter_config.json"))
+    reject("{} holds an adapter, which Quern does not load; merge it with PEFT's merge_and_unload", folder.string());
+}
+
 /// A model that was saved without its head lacks the first part of every name.
 std::string without_base(const std::string& name) {
   const bool has_base = name.starts_with("transformer.") || name.starts_with("model.");
@@ -93,6 +99,7 @@ class Weights {
  public:
   Weights(ModuleBase& model, const fs::path& folder) : folder_(folder) {
     refuse_quantized(folder);
+    refuse_adapter(folder);
     for (const fs::path& file : weight_files(folder)) files_.emplace_back(file);
     for (const safetensors::Reader& file : files_) {
       for (const auto& [name, tensor] : file.tensors()) {

@@ -125,6 +125,15 @@ double read_theta(ConfigReader& config, ConfigReader& rope, double fallback) {
   return theta;
 }
 
+/// Such a key is misspelt, or asks for a rotation that would silently not happen.
+void refuse_unread(ConfigReader& rope, std::string_view type) {
+  for (const char* inert : {"finetuned", original_length}) rope.peek(inert);
+  for (const auto& [key, value] : rope.object().items()) {
+    if (!value.is_null() && !rope.declared().contains(key))
+      rope.refuse(key, fmt::format("RoPE of type {} has no such key", type));
+  }
+}
+
 }  // namespace
 
 RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions, double default_theta) {
@@ -137,12 +146,13 @@ RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positio
     rotation.frequencies.push_back(std::pow(rotation.theta, -static_cast<double>(i) / static_cast<double>(head_dim)));
   }
 
-  // A factor without a type is a scaling that would silently not happen.
-  if (rope.has("factor") && !rope.has("rope_type")) rope.refuse("rope_type", "a factor needs linear, llama3 or yarn");
+  if (rope.has("factor") && rope.peek("factor") != 1 && (!rope.has("rope_type") || rope.peek("rope_type") == "default"))
+    rope.refuse("rope_type", "a factor needs linear, llama3 or yarn");
   const std::string type = rope.text("rope_type", "default");
   const auto* scaling = std::ranges::find(scalings, type, &Scaling::type);
   if (scaling == scalings.end()) rope.refuse("rope_type", "Quern has default, linear, llama3 and yarn");
   scaling->apply(rope, rotation);
+  refuse_unread(rope, type);
   if (type != "default") config.set("rope_scaling", rope.object());
 
   return {.frequencies = {rotation.frequencies.begin(), rotation.frequencies.end()},

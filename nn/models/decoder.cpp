@@ -86,6 +86,9 @@ Tensor learned_rows(const Batch& batch, int64_t limit) {
 }  // namespace
 
 Decoder::Decoder(DecoderConfig config) : config_(std::move(config)) {
+  require(config_.attention_scale > 0 && config_.norm_eps > 0,
+          "Decoder: attention_scale is {} and norm_eps {}, but both must be above 0", config_.attention_scale,
+          config_.norm_eps);
   const Dialect names = Dialect::of(config_);
   const Init init = Init::normal(config_.init_std);
 

@@ -15,6 +15,8 @@ enum class Balancing : uint8_t { aux, bias, none };
 struct RopeConfig {
   std::vector<float> frequencies;  ///< radians per position, for each pair of a head; empty for learned positions
   float amplitude = 1;             ///< scales the cosines and sines, as YaRN does
+
+  bool operator==(const RopeConfig&) const = default;
 };
 
 /// See LatentAttention. Of a query or key head's `head_dim`, RoPE turns the last `rotated_dim`.
@@ -24,6 +26,8 @@ struct LatentConfig {
   int64_t rotated_dim = 0;
   int64_t value_dim = 0;
   bool interleaved = false;  ///< RoPE's pairs are neighbours
+
+  bool operator==(const LatentConfig&) const = default;
 };
 
 /// See RouterOptions.
@@ -33,9 +37,11 @@ struct RoutingConfig {
   int64_t kept_groups = 1;
   bool normalize = true;
   float scale = 1;
+
+  bool operator==(const RoutingConfig&) const = default;
 };
 
-/// What the decoder is built from, in one vocabulary for every family.
+/// What the decoder is built from, in one vocabulary for every family. hf::parse_config fills it in.
 struct DecoderConfig {
   Family family = Family::llama;
   int64_t vocab_size = 0;
@@ -53,7 +59,7 @@ struct DecoderConfig {
   std::optional<LatentConfig> latent;
   float norm_eps = 0;
   float attention_scale = 0;
-  float init_std = 0;
+  float init_std = 0.02F;
 
   bool qkv_bias = false;
   bool attention_out_bias = false;
@@ -79,6 +85,8 @@ struct DecoderConfig {
 
   /// The config.json from which transformers builds this same model.
   std::string json;
+
+  bool operator==(const DecoderConfig&) const = default;
 };
 
 }  // namespace quern::nn

@@ -12,6 +12,11 @@ namespace quern::nn {
 /// only.
 class KvCache {
  public:
+  KvCache() = default;
+  /// There are no copies, which would write into the same tensors.
+  KvCache(KvCache&&) = default;
+  KvCache& operator=(KvCache&&) = default;
+
   /// The tokens before those of the call in progress.
   int64_t length() const { return length_; }
   void advance(int64_t tokens) { length_ += tokens; }

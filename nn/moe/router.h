@@ -9,7 +9,7 @@ enum class Scoring : uint8_t { softmax, sigmoid };
 struct RouterOptions {
   int64_t k = 2;  ///< experts for each token
   Scoring scoring = Scoring::softmax;
-  bool normalize = true;  ///< a token's weights sum to 1, before `scale`
+  bool normalize = true;  ///< a token's weights sum to 1, before `scale`; so with k = 1 only auxiliary losses train it
   double scale = 1;
 
   /// The experts form equal groups, each ranked by its two best scores, and a token chooses within its `kept_groups`.

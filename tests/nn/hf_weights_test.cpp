@@ -262,6 +262,22 @@ TEST_F(HfWeights, QuantizedWeightsAreRefused) {
   expect_refused("llama", HasSubstr("quantization_config"));
 }
 
+TEST_F(HfWeights, AnAdapterBesideTheWeightsIsRefused) {
+  save(weights_of("llama"));
+  std::ofstream(folder / "adapter_config.json") << "{}";
+  expect_refused("llama", HasSubstr("holds an adapter"));
+}
+
+TEST_F(HfWeights, AConfigThatWasEditedIntoAnotherModelIsNotExported) {
+  DecoderConfig config = config_in(fixture("mixtral"));
+  config.routing.k = 1;
+  Decoder model(config);
+  initialize(model);
+  EXPECT_TRUE(testing::fails_with("another model", [&] { export_model(model, folder.path()); }));
+  config.attention_scale = 0;
+  EXPECT_TRUE(testing::fails_with("attention_scale is 0", [&] { Decoder{config}; }));
+}
+
 TEST_F(HfWeights, MissingFilesAndABadIndexAreNamed) {
   expect_refused("llama", HasSubstr("no model.safetensors"));
   const auto index = [&](const char* text) { std::ofstream(folder / "model.safetensors.index.json") << text; };

@@ -150,6 +150,21 @@ TEST(Lora, AnUnfitTargetIsRefusedWithThoseThatFit) {
   refused("qwen3_moe", "up_proj", "matches model.layers.1.mlp.experts.0.up_proj, which", "mlp.up_proj");
 }
 
+TEST(Lora, WhatAnAdaptersFolderCannotHoldIsNotExported) {
+  const testing::Scratch folder;
+  Decoder model(config_in(fixture("llama")));
+  const auto exporting = [&] { hf::export_adapter(model, folder.path(), "the/base"); };
+  apply_lora(*model.blocks()[0], {.target_modules = {"q_proj"}});
+  EXPECT_TRUE(fails_with("embed_tokens.weight is trained too", exporting));
+  apply_lora(*model.blocks()[1], {.r = 2, .target_modules = {"q_proj"}});
+  EXPECT_TRUE(fails_with("differ in r or alpha", exporting));
+}
+
+TEST(Freezing, ARoutersBiasAloneIsRefused) {
+  Decoder model(config_in(fixture("deepseek_v3")));
+  EXPECT_TRUE(fails_with("matches only state", [&] { freeze(model, "*e_score_correction_bias"); }));
+}
+
 TEST(Lora, BadOptionsAndASecondOrLateCallAreRefused) {
   Decoder model(config_in(fixture("llama")));
   EXPECT_TRUE(fails_with("r must be", [&] { apply_lora(model, {.r = 0}); }));
