@@ -79,8 +79,9 @@ void overlay(Value source, std::vector<Value>& values) {
     if (const auto [first, fresh] = origins.emplace(value.name, value.origin); !fresh) {
       reject("{}: {} is given twice, first at {}; keep one", value.origin, value.name, first->second);
     }
+    const bool adds_fields = is_declared(value.name) && value.kind == Value::Kind::map;
     std::erase_if(values, [&](const Value& earlier) {
-      return earlier.name == value.name || (is_run_length(earlier) && is_run_length(value));
+      return (earlier.name == value.name && !adds_fields) || (is_run_length(earlier) && is_run_length(value));
     });
   }
   values.append_range(later);
@@ -96,13 +97,21 @@ void put(Value value, std::vector<Value>& values) {
   values.push_back(std::move(value));
 }
 
-void set_field(Value field, std::vector<Value>& values) {
-  Value key{.kind = Value::Kind::map, .name = section_of(field.name), .origin = field.origin};
+/// A mapping keeps the fields of an earlier one that it does not give itself.
+void merge(Value key, std::vector<Value>& values) {
   const auto earlier = std::ranges::find(values, key.name, &Value::name);
-  if (earlier != values.end() && earlier->kind == Value::Kind::map) key.items = earlier->items;
-  field.name = name_of(field.name);
-  put(std::move(field), key.items);
+  if (key.kind == Value::Kind::map && earlier != values.end() && earlier->kind == Value::Kind::map) {
+    for (Value& field : std::exchange(key.items, earlier->items)) put(std::move(field), key.items);
+  }
   put(std::move(key), values);
+}
+
+/// model.lora.r=2 as model.lora={r: 2}.
+Value as_mapping(Value field) {
+  Value key{.kind = Value::Kind::map, .name = section_of(field.name), .origin = field.origin};
+  field.name = name_of(field.name);
+  key.items.push_back(std::move(field));
+  return key;
 }
 
 }  // namespace
@@ -127,9 +136,9 @@ GivenValues gather_values(const std::vector<std::filesystem::path>& files, const
   GivenValues given;
   for (Value& value : values) {
     if (is_declared(value.name)) {
-      put(std::move(value), given.declared);
+      merge(std::move(value), given.declared);
     } else if (is_field(value.name)) {
-      set_field(std::move(value), given.declared);
+      merge(as_mapping(std::move(value)), given.declared);
     } else {
       given.model.push_back(std::move(value));
     }

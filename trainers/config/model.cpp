@@ -76,6 +76,27 @@ void set_key(const Value& value, json& object) {
   (inner.empty() ? object[key] : object[key][inner.substr(1)]) = to_json(value);
 }
 
+/// Lays the inline keys over a file's. Those of RoPE win however the file spells it, and leave its theta.
+void set_keys(const std::vector<Value>& values, json& object) {
+  constexpr std::array spellings{"rope_parameters", "rope_scaling"};
+  const auto given = std::ranges::find_first_of(values, spellings, {}, top_key);
+  const std::string spelling = given == values.end() ? "rope_scaling" : top_key(*given);
+  json theta;
+  if (given != values.end() || std::ranges::contains(values, "rope_theta", top_key)) {
+    json rope = json::object();
+    for (const char* name : spellings) {
+      if (object[name].is_object()) rope.update(object[name]);
+      object.erase(name);
+    }
+    theta = rope.value("rope_theta", object["rope_theta"]);
+    rope.erase("rope_theta");
+    object.erase("rope_theta");
+    if (!rope.empty()) object[spelling] = rope;
+  }
+  for (const Value& value : values) set_key(value, object);
+  if (!theta.is_null() && !object.value(spelling, json()).contains("rope_theta")) object.emplace("rope_theta", theta);
+}
+
 [[noreturn]] void reject_missing_model(const std::vector<Value>& values, const std::string& sources) {
   const std::vector<std::string> ways{"model", "model.from_pretrained", "model.config", "model.model_type"};
   for (const Value& value : values) {
@@ -140,6 +161,11 @@ void resolve_registered(const RegisteredModel& registered, const std::vector<Val
     value = settle(key, value, object);
   }
   check_names(values, names);
+  names.append_range(std::array{"bos_token_id", "pad_token_id"});  // which `default_to` adds
+  for (const auto& [key, value] : object.items()) {
+    if (!std::ranges::contains(names, key))
+      throw nn::hf::ConfigError(key, fmt::format("{} is not a key of {}", key, object["model_type"].dump()));
+  }
   model.decoder.vocab_size = keys.get<int64_t>("vocab_size");
   if (model.decoder.vocab_size < 1) {
     throw nn::hf::ConfigError("vocab_size", fmt::format("vocab_size is {}; set it above 0, or give data.tokenizer",
@@ -154,8 +180,8 @@ void resolve_registered(const RegisteredModel& registered, const std::vector<Val
 void resolve_model(const std::vector<Value>& values, const std::string& sources, Config& config) {
   const BaseFile base = read_base(config);
   json object = base.object;
+  set_keys(values, object);
   for (const Value& value : values) {
-    set_key(value, object);
     config.model.inline_keys[top_key(value)] = dump(object[top_key(value)]);
     config.origins["model." + top_key(value)] = value.origin;
   }

@@ -36,6 +36,40 @@ TEST_F(ModelConfigTest, AnOverrideReachesIntoAMapping) {
   EXPECT_EQ(config.model.decoder.rope.frequencies.at(0), 0.25F);
 }
 
+TEST_F(ModelConfigTest, AnInlineRopeKeyWinsOverEitherSpellingOfTheFile) {
+  const std::string scaling = R"("rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32)";
+  write("old.json", R"({"model_type": "llama", "rope_theta": 500, "rope_scaling": {)" + scaling + "}}");
+  write("new.json", R"({"model_type": "llama", "rope_parameters": {"rope_theta": 500, )" + scaling + "}}");
+  const std::string longer = "{rope_type: yarn, factor: 8, original_max_position_embeddings: 32}";
+  const std::string same = "{rope_type: yarn, factor: 4, original_max_position_embeddings: 32}";
+  for (const auto& [word, theta, expected] : std::vector<std::tuple<std::string, int, std::string>>{
+           {"rope_scaling=null", 500, "null"},
+           {"rope_scaling={rope_type: yarn, factor: 2}", 500, "{rope_type: yarn, factor: 2}"},
+           {"rope_parameters={rope_type: linear, factor: 2}", 500, "{rope_type: linear, factor: 2}"},
+           {"rope_scaling.factor=8", 500, longer},
+           {"rope_parameters.factor=8", 500, longer},
+           {"rope_theta=90", 90, same},
+           {"rope_parameters.rope_theta=90", 90, same}}) {
+    const auto rope =
+        load({fmt::format("model={{rope_theta: {}, rope_scaling: {}}}", theta, expected)}).model.decoder.rope;
+    for (const std::string file : {"old.json", "new.json"}) {
+      const Config config = load({"model.config=" + file, "model." + word}, no_model);
+      EXPECT_EQ(config.model.decoder.rope, rope) << file << " " << word;
+      EXPECT_EQ(load({}, to_yaml(config)).model.decoder.rope, rope) << file << " " << word;
+    }
+  }
+}
+
+TEST_F(ModelConfigTest, ALaterMappingKeepsTheFieldsThatItDoesNotGive) {
+  const auto lora = load({"model.lora={r: 2, dropout: 0.5}", "model.lora={dropout: 0.25}"}).model.lora.value();
+  EXPECT_EQ(lora.r, 2);
+  EXPECT_EQ(lora.dropout, 0.25);
+}
+
+TEST_F(ModelConfigTest, ADenseModelHasNoZLoss) {
+  EXPECT_THAT(loading({"model.z_loss_coef=1e-4"}), refused_with("the routers'"));
+}
+
 TEST_F(ModelConfigTest, ANewModelOnTextGetsTheVocabularyOfBytes) {
   const Config text = load();
   EXPECT_TRUE(text.data.tokenizer.value().is_bytes());

@@ -57,6 +57,8 @@ TEST_F(RegistryTest, TheHelpAndAMisspeltTypeNameTheRegisteredModel) {
 TEST_F(RegistryTest, RefusesWhatItCannotHonour) {
   EXPECT_THAT(loading({"model.model_type=mill", "model.z_loss_coef=1"}), refused_with("its own routers"));
   EXPECT_THAT(loading({"model.model_type=mill", "data.train=a.bin"}), refused_with("vocab_size is 0"));
+  write("mill.json", R"({"model_type": "mill", "epss": 1})");
+  EXPECT_THAT(loading({"model.model_type=mill", "model.config=mill.json"}), refused_with("mill.json:1: epss is not"));
   EXPECT_TRUE(fails_with("null pointer", [] { build_model(load({"model.model_type=mill"})); }));
 }
 
