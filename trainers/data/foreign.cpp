@@ -26,7 +26,7 @@ constexpr Format arrow{"an Arrow file",
 constexpr std::string_view convert = "convert it to plain text, to .jsonl, or to bare tokens in a .bin file";
 constexpr std::string_view convert_table =
     R"(convert it to .jsonl with `duckdb -c "COPY (FROM '{0}') TO 'out.jsonl'"`, )"
-    "or set data.format: text to train on it as it stands";
+    "or set data.format: text to train on every file as it stands";
 
 struct Mark {
   std::string_view text;
@@ -53,7 +53,7 @@ constexpr auto extensions = std::to_array<Mark>({
     {".json",
      {"a JSON file",
       "if it has one record a line, name it .jsonl; if it is one list, convert it with `jq -c '.[]' {0} > out.jsonl`; "
-      "or set data.format: text to train on it as it stands"}},
+      "or set data.format: text to train on every file as it stands"}},
     {".csv", {"a CSV file", convert_table}},
     {".tsv", {"a TSV file", convert_table}},
     {".parquet", parquet},

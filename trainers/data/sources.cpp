@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -83,6 +84,7 @@ class Opener {
     for (const DataEntry& entry : entries) {
       corpus.name += (corpus.name.empty() ? "" : ", ") + entry.path.string();
       for (DataFile& file : find_files(entry.path, data_)) {
+        claim(file.path, entry, key == "data.validation");
         sources_.has_chats = sources_.has_chats || file.kind == FileKind::chats;
         (is_packed(file.kind) ? packed : running).push_back(std::move(file));
       }
@@ -90,6 +92,17 @@ class Opener {
     if (!running.empty()) corpus.stream = open_stream(running, config_);
     if (!packed.empty()) corpus.records = std::make_shared<RecordList>(open_cached(packed, config_));
     return corpus;
+  }
+
+  /// What is validated on is not trained on, unless both keys name it in the same words.
+  void claim(const std::filesystem::path& file, const DataEntry& entry, bool validates) {
+    const auto [first, is_new] = entry_of_.emplace(canonical(file), entry.path);
+    if (is_new) return;
+    if (data_.validation_fraction > 0)
+      reject("{} is given twice, so its part that data.validation_fraction holds out would be trained on",
+             file.string());
+    if (validates && first->second != entry.path && std::ranges::contains(data_.train, first->second, &DataEntry::path))
+      reject("{} is trained on too, as part of {}; keep the two apart", file.string(), first->second.string());
   }
 
   /// Running text and records split their corpus's weight by their numbers of samples.
@@ -148,6 +161,7 @@ class Opener {
   const Config& config_;
   const DataConfig& data_;
   Sources sources_;
+  std::map<std::filesystem::path, std::filesystem::path> entry_of_;  ///< for each file, the first entry that has it
 };
 
 }  // namespace

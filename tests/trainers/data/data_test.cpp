@@ -127,6 +127,13 @@ TEST_F(DataTest, TheHeldOutTailIsInOrderAndThenPadding) {
   EXPECT_THAT(tail.targets, ElementsAre(94, 95, 96, 97, -100, -100, -100, -100));
 }
 
+TEST_F(DataTest, WhatIsValidatedOnIsNotTrainedOnByAccident) {
+  for (const char* name : {"a.txt", "v.txt"}) write(name, "the mill turns and turns");
+  EXPECT_THAT(opening({"data.train='*.txt'", "data.validation=v.txt"}), refused_with("v.txt is trained on too"));
+  EXPECT_THAT(opening({"data.train=[v.txt, '*.txt']", "data.validation_fraction=0.2"}), refused_with("given twice"));
+  EXPECT_NO_THROW(open({"data.train=[v.txt, v.txt]", "data.validation=v.txt"}));
+}
+
 TEST_F(DataTest, EpochsTokensAndEvaluationsRoundUpToWholeBatches) {
   EXPECT_EQ(counting(81).steps, 10);
   EXPECT_EQ(counting(81, {"training.epochs=1"}).steps, 4);
