@@ -2,7 +2,9 @@
 #include <cmath>
 #include <ranges>
 
+#include <quern/trainers/blaming.h>
 #include <quern/trainers/commands/commands.h>
+#include <quern/trainers/data/files.h>
 #include <quern/trainers/plan/plan.h>
 
 namespace quern::trainers {
@@ -14,6 +16,19 @@ constexpr double fragmentation = 0.1;
 constexpr double context_gib = 3;
 
 double gib(auto bytes) { return static_cast<double>(bytes) / (1 << 30); }
+
+/// A new model on text gets the vocabulary of bytes, and but for a .txt only the file shows that it is text.
+void refuse_guessed_vocabulary(const Config& config) {
+  const DataConfig& data = config.data;
+  const bool is_given = config.origins.contains("data.tokenizer") || config.origins.contains("model.vocab_size");
+  const bool reads_bytes = data.tokenizer && data.tokenizer->is_bytes();
+  if (is_given || !reads_bytes || data.tokenizer->vocab_size() != config.model.decoder.vocab_size) return;
+  for (const DataEntry& entry : data.train) {
+    if (entry.path.extension() != ".txt")
+      blaming("without model.vocab_size or data.tokenizer, a plan needs the data",
+              [&] { find_files(entry.path, data); });
+  }
+}
 
 void print_stages(const std::vector<StagePlan>& stages) {
   fmt::print("\n{:7}{:<55}{}\n", "", "memory of a rank, GiB", "its traffic in a step, GiB");
@@ -44,6 +59,7 @@ void plan(const std::vector<std::string>& words, const PlanRequest& request) {
   if (!std::isfinite(request.memory_gib) || request.memory_gib <= 0)
     reject("--memory-gib is {}, but must be a number above 0", request.memory_gib);
   const Config config = load_words(words);
+  refuse_guessed_vocabulary(config);
   const JobPlan job = plan_job(config, request.world_size);
   fmt::print("modelled for a world of {}; microbatches: {} of {} x {} tokens\n", request.world_size, job.microbatches,
              job.microbatch_size, config.data.seq_len);

@@ -92,6 +92,8 @@ TEST_F(PlanTest, TheShippedConfigsFit) {
 
 TEST_F(PlanTest, SaysWhatDoesNotFitAndRefusesWhatCannotRun) {
   EXPECT_TRUE(says_once(plan("big.yaml --memory-gib 12"), 0, "does not fit: stage 0"));
+  EXPECT_TRUE(says_once(plan("run.yaml data.train=absent"), 2, "without model.vocab_size or data.tokenizer"));
+  EXPECT_TRUE(says_once(plan("run.yaml data.train=absent.txt"), 0, "\nfits: "));
   EXPECT_TRUE(says_once(plan("big.yaml --memory-gib 0"), 2, "--memory-gib is 0"));
   EXPECT_TRUE(says_once(plan("big.yaml --world-size 0"), 2, "--world-size is 0"));
   EXPECT_TRUE(says_once(plan("big.yaml --world-size 3"), 2, "a multiple of the number of ranks"));
