@@ -60,7 +60,7 @@ int main(int argc, char** argv) {
   const auto watch = [&](nn::Call& call) {
     mean(abs(detach(call.outputs[0]))).when_ready([&](std::span<const float> value) { activity = value[0]; });
   };
-  const auto on_start = [&](trainers::Trainer& trainer) {
+  const auto on_start = [&](trainers::Trainer& trainer, int64_t /*step*/) {
     trainer.model().blocks().back()->add_hooks({.post_forward = watch, .capturable = true});
   };
   const auto on_log = [&](trainers::Trainer&, int64_t /*step*/) {

@@ -46,7 +46,7 @@ class Loop {
       reporter_.note(fmt::format("{} step {}", state, first_ - 1));
     }
     if (!is_finished()) saves_.checkpointer().prepare();
-    if (callbacks_.on_start) callbacks_.on_start(trainer_);
+    if (callbacks_.on_start) callbacks_.on_start(trainer_, first_ - 1);
     if (standing_.evaluation_due) close_step(/*is_saved=*/true);
     for (int64_t step = first_; step <= last_ && !interruptions_.must_stop(); ++step) {
       Running next(step, is_traced(step) ? trace(step) : trainer_.step(step), is_logged(step) || is_evaluated(step));

@@ -24,7 +24,7 @@ class TrainerTest : public InScratchFolder {
 
 TEST_F(TrainerTest, EvalRunsTheHooksThatACallbackAdds) {
   int calls = 0;
-  const auto add_hook = [&](Trainer& trainer) {
+  const auto add_hook = [&](Trainer& trainer, int64_t /*step*/) {
     trainer.model().blocks().front()->add_hooks({.post_forward = [&](nn::Call&) { ++calls; }});
   };
   evaluate(words, {.on_start = add_hook}, world);

@@ -88,13 +88,17 @@ std::vector<Change> changes_since(const dist::Texts& notes, const dist::Texts& n
   for (const std::string& key : declared_paths()) {
     if (!notes.contains(key) && !config.origins.contains(key)) names.erase(key);
   }
+  const auto value_in = [](const dist::Texts& texts, const std::string& name) {
+    return texts.contains(name) ? texts.at(name) : "absent";
+  };
+  if (value_in(notes, base_model_note) == value_in(now, base_model_note)) names.erase("model.from_pretrained");
   std::vector<Change> changes;
   for (const std::string& name : names) {
-    const auto value_in = [&](const dist::Texts& texts) { return texts.contains(name) ? texts.at(name) : "absent"; };
-    if (!must_stay(name) || value_in(notes) == value_in(now)) continue;
+    const std::string before = value_in(notes, name);
+    const std::string after = value_in(now, name);
+    if (!must_stay(name) || before == after) continue;
     const std::string key = name.substr(0, name.find(file_mark));
-    changes.push_back(
-        {key, fmt::format("{} was {:.100}, and is now {:.100}", name, value_in(notes), value_in(now)), key != name});
+    changes.push_back({key, fmt::format("{} was {:.100}, and is now {:.100}", name, before, after), key != name});
   }
   std::ranges::stable_partition(changes, [](const Change& change) { return !change.is_file; });
   return changes;

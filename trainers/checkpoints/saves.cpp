@@ -24,6 +24,10 @@ dist::CheckpointerOptions options_for(const Config& config, dist::Texts files) {
   return {config.checkpoint.keep_last, config.checkpoint.keep_best, std::move(files)};
 }
 
+bool resizes_a_step(const Change& change) {
+  return change.key == "training.global_batch_size" || change.key == "data.seq_len";
+}
+
 }  // namespace
 
 std::optional<dist::Checkpoint> newest_index(const Config& config, const dist::World& world) {
@@ -41,10 +45,16 @@ bool check_resume(const Config& config, const dist::Texts& experiment, const dis
   together(world, [&] {
     if (!newest->notes().contains(latest_note))
       reject("{} was not saved by train; give a new run.dir", newest->folder().string());
-    if (std::ranges::all_of(changes, is_allowed)) return;
-    reject(
-        "{} holds step {} of another experiment:{}\ngive a new run.dir, or run.allow_changes=true to go on from there",
-        config.run.dir.string(), newest->step(), list_changes(changes));
+    if (!std::ranges::all_of(changes, is_allowed)) {
+      reject(
+          "{} holds step {} of another experiment:{}\ngive a new run.dir, or run.allow_changes=true to go on from "
+          "there",
+          config.run.dir.string(), newest->step(), list_changes(changes));
+    }
+    if (!config.training.steps && std::ranges::any_of(changes, resizes_a_step)) {
+      reject("the {} steps so far had another size, so epochs and tokens would be miscounted:{}\ngive training.steps",
+             newest->step(), list_changes(changes));
+    }
   });
   if (!changes.empty() && world.rank() == 0)
     fmt::print("changed since step {}:{}\n\n", newest->step(), list_changes(changes));
@@ -63,8 +73,9 @@ Standing Saves::resume() {
   const dist::Search search = checkpointer_.resume(/*fresh_moments=*/config.run.allow_changes);
   if (trainer_.world().rank() == 0) warn_of_damage(search);
   if (!search.found) return {};
-  trainer_.optimizer().set_lr(config.optimizer.lr);
   const dist::Texts& notes = search.found->notes();
+  // Otherwise the saved rate stands, which a callback may have set.
+  if (notes.at("optimizer.lr") != experiment_.at("optimizer.lr")) trainer_.optimizer().set_lr(config.optimizer.lr);
   if (notes.contains(base_model_note)) experiment_[base_model_note] = notes.at(base_model_note);
   return {parse_metrics(notes.at(latest_note)), parse_metrics(notes.at(best_note)), notes.contains(due_note)};
 }

@@ -29,14 +29,18 @@ bool has_own_checkpoint(const Setup& setup, const dist::World& world) {
   return newest && changes.empty();
 }
 
-void load_newest(const Trainer& trainer) {
+/// Gives its step.
+int64_t load_newest(const Trainer& trainer) {
   const dist::World& world = trainer.world();
   const dist::Search search =
       dist::use_newest_checkpoint(checkpoints_of(trainer.config().run.dir), world,
                                   [&](const dist::Checkpoint& found) { found.load(trainer.model(), world); });
-  if (world.rank() > 0) return;
-  warn_of_damage(search);
-  fmt::print("evaluating {}\n", search.found.value().folder().string());
+  const dist::Checkpoint& loaded = search.found.value();
+  if (world.rank() == 0) {
+    warn_of_damage(search);
+    fmt::print("evaluating {}\n", loaded.folder().string());
+  }
+  return loaded.step();
 }
 
 }  // namespace
@@ -52,8 +56,8 @@ void evaluate(const std::vector<std::string>& words, const Callbacks& callbacks,
   const dist::Watchdog watchdog(world, {setup.config.debug.timeout});
   const std::unique_ptr<Trainer> trainer = make_trainer(std::move(setup), on_device);
   explaining_memory(*trainer, [&] {
-    if (has_checkpoint) load_newest(*trainer);
-    if (callbacks.on_start) callbacks.on_start(*trainer);
+    const int64_t step = has_checkpoint ? load_newest(*trainer) : 0;
+    if (callbacks.on_start) callbacks.on_start(*trainer, step);
     const double loss = trainer->validation_loss().value_or(0);
     if (world.rank() == 0) fmt::print("validation loss {:.6f}\n", loss);
   });

@@ -41,6 +41,7 @@ TEST_F(FineTuning, ALoraRunResumesAndItsCheckpointExportsBothWays) {
   ASSERT_EQ(train(words + "run.dir=whole checkpoint.export_hf=true checkpoint.export_adapter=true").status, 0);
   ASSERT_EQ(train(words + "training.steps=2").status, 0);
   EXPECT_TRUE(says_once(train(words + "model.lora.r=2"), 2, "model.lora was {r: 4, alpha: 6"));
+  EXPECT_TRUE(says_once(command("eval run.yaml " + words + "model.from_pretrained=$PWD/base/hf"), 0, "step-2"));
   ASSERT_EQ(command("runs/run/config.yaml training.steps=4").status, 0);
 
   ASSERT_EQ(export_run("runs/run out/hf").status, 0);

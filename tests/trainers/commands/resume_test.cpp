@@ -125,6 +125,7 @@ TEST_F(Resume, TakesOnAllowedChanges) {
   EXPECT_EQ(metrics().back().at("train/lr"), 0.25);
   EXPECT_LT(metrics().back().at("train/loss"), metrics().front().at("train/loss") - 0.5);
   EXPECT_TRUE(says_once(train(words + "model.num_hidden_layers=1"), 2, "does not fit the model"));
+  EXPECT_TRUE(says_once(train(words + "training.epochs=1 training.global_batch_size=24"), 2, "give training.steps"));
 }
 
 TEST_F(Resume, AFinishedRunSaysSoAndPrintsItsResultAgain) {
