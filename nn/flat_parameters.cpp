@@ -67,7 +67,7 @@ void FlatParameters::place(size_t index, const Placement& placement, const Tenso
     state.value.storage()->forbid_writes(
         fmt::format("a write to parameter {} would reach only a passing copy; use `assign`", state.name));
   }
-  if (state.trainable) {
+  if (parameters_[index].trainable()) {
     state.gradient = unbound(state.shape, DType::f32, placement.device,
                              fmt::format("parameter {} can get a gradient only inside a call of its unit", state.name));
     state.value = state.value.with_origin(

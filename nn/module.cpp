@@ -56,7 +56,6 @@ Parameter ModuleBase::add_parameter(const std::string& name, const Shape& shape,
 
 Parameter ModuleBase::add_state(const std::string& name, const Shape& shape, const Init& init) {
   Parameter parameter = add_parameter(name, shape, init);
-  parameter.freeze();
   parameter.state().is_state = true;
   return parameter;
 }
@@ -193,14 +192,7 @@ Parameters parameters_matching(ModuleBase& model, std::string_view glob) {
 }
 
 void freeze(ModuleBase& model, std::string_view glob) {
-  const Parameters matches = parameters_matching(model, glob);
-  if (std::ranges::all_of(matches, &Parameter::is_state)) {
-    reject(
-        "\"{}\" matches only state, such as {}, which no optimizer trains; a router's bias stays if its weight is "
-        "frozen or bias_update_rate is 0",
-        glob, matches.front().name());
-  }
-  std::ranges::for_each(matches, &Parameter::freeze);
+  std::ranges::for_each(parameters_matching(model, glob), &Parameter::freeze);
 }
 
 HookHandle recompute_selectively(ModuleBase& module) {

@@ -40,7 +40,7 @@ Parameter::State& Parameter::placed() const {
 
 void Parameter::freeze() const {
   require(!state().value, "parameter {} already has memory; freeze it before initializing or sharding", name());
-  state_->trainable = false;
+  state_->frozen = true;
 }
 
 Tensor Parameter::value() const { return state_ ? placed().value : Tensor(); }

@@ -66,7 +66,8 @@ class Parameter {
   /// Its path from the root, such as "model.layers.0.mlp.up_proj.weight".
   const std::string& name() const { return state().name; }
   const Shape& shape() const { return state().shape; }
-  bool trainable() const { return state().trainable; }
+  bool trainable() const { return !frozen() && !is_state(); }
+  bool frozen() const { return state().frozen; }
   /// See ModuleBase::add_state.
   bool is_state() const { return state().is_state; }
   /// Only before it has memory.
@@ -114,7 +115,7 @@ class Parameter {
     std::string name;
     Shape shape;
     Init init;
-    bool trainable = true;
+    bool frozen = false;
     bool is_state = false;
     int64_t assignments = 0;
     std::optional<int64_t> stepped_by;  ///< the optimizer whose update cleared the gradient, if one did

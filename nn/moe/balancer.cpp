@@ -56,7 +56,7 @@ Tensor Balancer::finish_step(const Tensor& applied) {
   const Tensor directions = where(applied, clamp(even - loads, -1, 1), Tensor::zeros({}, DType::f32, counts.device()));
   for (int64_t i = 0; i < std::ssize(routers_); ++i) {
     const Router& router = *routers_[i];
-    if (router.options().bias_update_rate == 0 || !router.weight().trainable()) continue;
+    if (router.options().bias_update_rate == 0 || router.weight().frozen() || router.bias().frozen()) continue;
     raw::add_to(router.bias(), reshape(row_of(directions, i), {-1}) * router.options().bias_update_rate);
   }
   return max(reshape(loads / clamp(even, 1, std::numeric_limits<float>::max()), {-1}), 0);

@@ -22,7 +22,7 @@ struct RouterOptions {
 
   /// Has a bias, which counts in the choice of experts and not in their weights.
   bool bias = false;
-  /// How far a Balancer moves each bias in a step, unless the router's weight is frozen.
+  /// How far a Balancer moves each bias in a step, unless it or the router's weight is frozen.
   double bias_update_rate = 0;
   Init init = Init::normal(0.02);
 };

@@ -160,11 +160,6 @@ TEST(Lora, WhatAnAdaptersFolderCannotHoldIsNotExported) {
   EXPECT_TRUE(fails_with("differ in r or alpha", exporting));
 }
 
-TEST(Freezing, ARoutersBiasAloneIsRefused) {
-  Decoder model(config_in(fixture("deepseek_v3")));
-  EXPECT_TRUE(fails_with("matches only state", [&] { freeze(model, "*e_score_correction_bias"); }));
-}
-
 TEST(Lora, BadOptionsAndASecondOrLateCallAreRefused) {
   Decoder model(config_in(fixture("llama")));
   EXPECT_TRUE(fails_with("r must be", [&] { apply_lora(model, {.r = 0}); }));

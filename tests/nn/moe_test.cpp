@@ -223,7 +223,8 @@ TEST_F(Moe, AStepThatIsNotAppliedMovesNoBiasAndLeavesNoCounts) {
 TEST_F(Moe, CountsAreSummedOverProcessesAndOnlyRoutersThatTrainMove) {
   struct OtherStage : Store {
     void sum_over_processes(const Tensor& x) override {
-      if (x.dtype() == DType::i32) raw::add_to(x, Tensor::from_ints({0, 3, 0, 0, 0, 4, 0, 0, 0, 0, 1, 0}, {4, 3}));
+      if (x.dtype() == DType::i32)
+        raw::add_to(x, Tensor::from_ints({0, 3, 0, 0, 0, 4, 0, 0, 0, 0, 1, 0, 0, 1, 0}, {5, 3}));
     }
   };
   ModuleBase model;
@@ -231,7 +232,9 @@ TEST_F(Moe, CountsAreSummedOverProcessesAndOnlyRoutersThatTrainMove) {
   auto& elsewhere = model.add<Router>("elsewhere", 3, width, by_bias);
   auto& unused = model.add<Router>("unused", 3, width, by_bias);
   auto& frozen = model.add<Router>("frozen", 2, width, by_bias);
+  auto& held = model.add<Router>("held", 2, width, by_bias);
   freeze(model, "frozen.weight");
+  freeze(model, "held.*bias");
   model.set_store(std::make_shared<OtherStage>());
   place_whole(model.parameters(), {}, model.store());
   route_by_position(here);
@@ -242,6 +245,7 @@ TEST_F(Moe, CountsAreSummedOverProcessesAndOnlyRoutersThatTrainMove) {
   EXPECT_EQ(moves_of(elsewhere), (Floats{1, 1, -1}));
   EXPECT_EQ(moves_of(unused), (Floats{0, 0, 0}));
   EXPECT_EQ(moves_of(frozen), (Floats{0, 0}));
+  EXPECT_EQ(moves_of(held), (Floats{0, 0}));
 }
 
 // Whole layers
