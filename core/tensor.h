@@ -57,7 +57,7 @@ class Tensor {
   float item() const;
 
   /// Hands the values to `callback` once they exist, without waiting; in a graph, on every replay.
-  /// The callback runs on another thread and must not use tensors.
+  /// The callback runs on another thread and must not use tensors. This throws if an earlier launch has failed by now.
   void when_ready(std::function<void(std::span<const float>)> callback) const;
 
   const std::shared_ptr<Storage>& storage() const;

@@ -176,9 +176,12 @@ TEST_F(Streams, ARandomProgramOnThreeStreamsGivesTheSerialResultEagerlyAndInAGra
 
 TEST_F(Streams, AnErrorInQueuedWorkIsThrownOnceAtTheNextWait) {
   const Tensor x = Tensor::full({}, 1);
-  x.when_ready([](std::span<const float> /*values*/) { fail("the cause"); });
-  x.when_ready([](std::span<const float> /*values*/) { fail("a consequence"); });
-  EXPECT_TRUE(fails_with("the cause", [] { synchronize(); }));
+  stall(Stream::current(), long_stall_us);
+  EXPECT_TRUE(fails_with("the cause", [&] {
+    x.when_ready([](std::span<const float> /*values*/) { fail("the cause"); });
+    x.when_ready([](std::span<const float> /*values*/) { fail("a consequence"); });
+    synchronize();
+  }));
   EXPECT_EQ(raw::clone(x).item(), 1);
 }
 
@@ -233,6 +236,7 @@ TEST_F(Memory, StatisticsFollowTheLastViewOfATensor) {
 }
 
 TEST_F(Memory, ACallbackMayBeATensorsLastOwnerWhileTheHostWaits) {
+  if (on_gpu()) GTEST_SKIP() << "a GPU's callbacks are dropped on the host";
   settings().stress = false;
   const int64_t before = memory_stats().used;
   stall(Stream::current(), long_stall_us);
