@@ -24,7 +24,7 @@ void refuse_guessed_vocabulary(const Config& config) {
   const bool reads_bytes = data.tokenizer && data.tokenizer->is_bytes();
   if (is_given || !reads_bytes || data.tokenizer->vocab_size() != config.model.decoder.vocab_size) return;
   for (const DataEntry& entry : data.train) {
-    if (entry.path.extension() != ".txt")
+    if (entry.path.extension() != ".txt" && data.format != DataFormat::text)
       blaming("without model.vocab_size or data.tokenizer, a plan needs the data",
               [&] { find_files(entry.path, data); });
   }

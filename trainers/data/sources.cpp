@@ -97,7 +97,7 @@ class Opener {
   /// What is validated on is not trained on, unless both keys name it in the same words.
   void claim(const std::filesystem::path& file, const DataEntry& entry, bool validates) {
     const auto [first, is_new] = entry_of_.emplace(canonical(file), entry.path);
-    if (is_new) return;
+    if (is_new || (entry.weight && first->second == entry.path)) return;  // such entries hold out the same tail
     if (data_.validation_fraction > 0)
       reject("{} is given twice, so its part that data.validation_fraction holds out would be trained on",
              file.string());
