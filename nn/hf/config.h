@@ -28,5 +28,7 @@ DecoderConfig parse_config(std::string_view text);
 
 /// Every top-level key that means something in a config of this `model_type`. A ConfigError if that is unknown.
 std::vector<std::string> config_keys(std::string_view model_type);
+/// Those that mean something within `rope_scaling` or `rope_parameters`.
+std::vector<std::string_view> rope_keys();
 
 }  // namespace quern::nn::hf

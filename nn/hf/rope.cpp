@@ -125,15 +125,6 @@ double read_theta(ConfigReader& config, ConfigReader& rope, double fallback) {
   return theta;
 }
 
-/// Such a key is misspelt, or asks for a rotation that would silently not happen.
-void refuse_unread(ConfigReader& rope, std::string_view type) {
-  for (const char* inert : {"finetuned", original_length}) rope.peek(inert);
-  for (const auto& [key, value] : rope.object().items()) {
-    if (!value.is_null() && !rope.declared().contains(key))
-      rope.refuse(key, fmt::format("RoPE of type {} has no such key", type));
-  }
-}
-
 }  // namespace
 
 RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positions, double default_theta) {
@@ -152,11 +143,17 @@ RopeConfig read_rope(ConfigReader& config, int64_t head_dim, int64_t max_positio
   const auto* scaling = std::ranges::find(scalings, type, &Scaling::type);
   if (scaling == scalings.end()) rope.refuse("rope_type", "Quern has default, linear, llama3 and yarn");
   scaling->apply(rope, rotation);
-  refuse_unread(rope, type);
   if (type != "default") config.set("rope_scaling", rope.object());
 
   return {.frequencies = {rotation.frequencies.begin(), rotation.frequencies.end()},
           .amplitude = static_cast<float>(rotation.amplitude)};
+}
+
+std::vector<std::string_view> rope_keys() {
+  return {"rope_type",        "type",          "rope_theta",      "partial_rotary_factor",
+          "factor",           original_length, "low_freq_factor", "high_freq_factor",
+          "attention_factor", "beta_fast",     "beta_slow",       "mscale",
+          "mscale_all_dim",   "truncate"};
 }
 
 double latent_score_gain(ConfigReader& config) {

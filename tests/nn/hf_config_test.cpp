@@ -166,7 +166,6 @@ TEST(HfConfig, BadValuesAreRefusedWithTheirKey) {
   expect_refused("llama", R"("rope_scaling": {"type": "linear"})", "rope_scaling", "factor is missing");
   expect_refused("llama", R"("rope_scaling": {"factor": 2})", "rope_scaling", "rope_type is missing");
   expect_refused("llama", R"("rope_parameters": {"rope_type": "default", "factor": 2})", "rope_parameters", "a factor");
-  expect_refused("llama", R"("rope_parameters": {"rope_thta": 20})", "rope_parameters", "has no such key");
   expect_refused("gpt2", R"("n_head": 5)", "n_head", "divide");
   expect_refused("gpt2", R"("hidden_size": 0)", "hidden_size");
   expect_refused("gpt2", R"("attn_pdrop": 1)", "attn_pdrop");

@@ -77,9 +77,9 @@ std::string config_reference() {
 build/train CONFIG.yaml [MORE.yaml ...] [section.key=value ...]
 ```
 
-Later files win over earlier ones, and overrides over all; an override's value is YAML. Relative paths start at the
-working folder. `train` exits with 0 when it is done or has stopped cleanly, 2 for a bad config or input, and 1 for any
-other failure. `train keys --markdown` prints this page.
+Later files win over earlier ones, and overrides over all, also field by field in `model.lora`; an override's value is
+YAML. Relative paths start at the working folder. `train` exits with 0 when it is done or has stopped cleanly, 2 for a
+bad config or input, and 1 for any other failure. `train keys --markdown` prints this page.
 
 )";
   return introduction + describe({}, heading, [](const Key& key) {

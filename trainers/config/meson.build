@@ -2,6 +2,7 @@ config_sources = files(
   'combinations.cpp',
   'describe.cpp',
   'given.cpp',
+  'inline_keys.cpp',
   'keys.cpp',
   'load.cpp',
   'model.cpp',

@@ -6,6 +6,7 @@
 #include <quern/core/io/json.h>
 #include <quern/nn/hf/config.h>
 #include <quern/trainers/config/given.h>
+#include <quern/trainers/config/inline_keys.h>
 #include <quern/trainers/config/model.h>
 #include <quern/trainers/config/registry.h>
 #include <quern/trainers/config/suggest.h>
@@ -15,21 +16,6 @@ namespace quern::trainers {
 namespace {
 
 using nlohmann::json;
-
-constexpr std::string_view prefix = "model.";
-
-json to_json(const Value& value) {
-  if (value.is_null()) return nullptr;
-  if (const auto flag = value.as_bool()) return *flag;
-  if (const auto integer = value.as_integer()) return *integer;
-  if (const auto real = value.as_real()) return *real;
-  if (value.is_scalar()) return value.text;
-  json collection = value.kind == Value::Kind::list ? json::array() : json::object();
-  for (const Value& item : value.items) {
-    (collection.is_array() ? collection.emplace_back() : collection[item.name]) = to_json(item);
-  }
-  return collection;
-}
 
 std::string dump(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); }
 
@@ -62,39 +48,6 @@ BaseFile read_base(const Config& config) {
   } catch (const InputError& error) {
     reject("{}: {}", config.cite(folder ? "model.from_pretrained" : "model.config"), error.what());
   }
-}
-
-/// "rope_scaling" for model.rope_scaling, and for model.rope_scaling.factor.
-std::string top_key(const Value& value) {
-  return value.name.substr(prefix.size(), value.name.find('.', prefix.size()) - prefix.size());
-}
-
-void set_key(const Value& value, json& object) {
-  const std::string key = top_key(value);
-  const std::string inner = value.name.substr(prefix.size() + key.size());
-  if (!inner.empty() && !object[key].is_object()) object[key] = json::object();
-  (inner.empty() ? object[key] : object[key][inner.substr(1)]) = to_json(value);
-}
-
-/// Lays the inline keys over a file's. Those of RoPE win however the file spells it, and leave its theta.
-void set_keys(const std::vector<Value>& values, json& object) {
-  constexpr std::array spellings{"rope_parameters", "rope_scaling"};
-  const auto given = std::ranges::find_first_of(values, spellings, {}, top_key);
-  const std::string spelling = given == values.end() ? "rope_scaling" : top_key(*given);
-  json theta;
-  if (given != values.end() || std::ranges::contains(values, "rope_theta", top_key)) {
-    json rope = json::object();
-    for (const char* name : spellings) {
-      if (object[name].is_object()) rope.update(object[name]);
-      object.erase(name);
-    }
-    theta = rope.value("rope_theta", object["rope_theta"]);
-    rope.erase("rope_theta");
-    object.erase("rope_theta");
-    if (!rope.empty()) object[spelling] = rope;
-  }
-  for (const Value& value : values) set_key(value, object);
-  if (!theta.is_null() && !object.value(spelling, json()).contains("rope_theta")) object.emplace("rope_theta", theta);
 }
 
 [[noreturn]] void reject_missing_model(const std::vector<Value>& values, const std::string& sources) {
@@ -180,7 +133,7 @@ void resolve_registered(const RegisteredModel& registered, const std::vector<Val
 void resolve_model(const std::vector<Value>& values, const std::string& sources, Config& config) {
   const BaseFile base = read_base(config);
   json object = base.object;
-  set_keys(values, object);
+  set_inline_keys(values, object);
   for (const Value& value : values) {
     config.model.inline_keys[top_key(value)] = dump(object[top_key(value)]);
     config.origins["model." + top_key(value)] = value.origin;

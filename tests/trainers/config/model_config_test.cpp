@@ -37,9 +37,10 @@ TEST_F(ModelConfigTest, AnOverrideReachesIntoAMapping) {
 }
 
 TEST_F(ModelConfigTest, AnInlineRopeKeyWinsOverEitherSpellingOfTheFile) {
-  const std::string scaling = R"("rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32)";
-  write("old.json", R"({"model_type": "llama", "rope_theta": 500, "rope_scaling": {)" + scaling + "}}");
-  write("new.json", R"({"model_type": "llama", "rope_parameters": {"rope_theta": 500, )" + scaling + "}}");
+  const std::string scaling = R"("factor": 4, "unheard_of": 1, "original_max_position_embeddings": 32)";
+  write("old.json", R"({"model_type": "llama", "rope_theta": 500, "rope_scaling": {"type": "yarn", )" + scaling + "}}");
+  write("new.json",
+        R"({"model_type": "llama", "rope_parameters": {"rope_type": "yarn", "rope_theta": 500, )" + scaling + "}}");
   const std::string longer = "{rope_type: yarn, factor: 8, original_max_position_embeddings: 32}";
   const std::string same = "{rope_type: yarn, factor: 4, original_max_position_embeddings: 32}";
   for (const auto& [word, theta, expected] : std::vector<std::tuple<std::string, int, std::string>>{
@@ -48,6 +49,7 @@ TEST_F(ModelConfigTest, AnInlineRopeKeyWinsOverEitherSpellingOfTheFile) {
            {"rope_parameters={rope_type: linear, factor: 2}", 500, "{rope_type: linear, factor: 2}"},
            {"rope_scaling.factor=8", 500, longer},
            {"rope_parameters.factor=8", 500, longer},
+           {"rope_scaling.type=linear", 500, "{rope_type: linear, factor: 4}"},
            {"rope_theta=90", 90, same},
            {"rope_parameters.rope_theta=90", 90, same}}) {
     const auto rope =
@@ -58,6 +60,11 @@ TEST_F(ModelConfigTest, AnInlineRopeKeyWinsOverEitherSpellingOfTheFile) {
       EXPECT_EQ(load({}, to_yaml(config)).model.decoder.rope, rope) << file << " " << word;
     }
   }
+}
+
+TEST_F(ModelConfigTest, AMisspeltRopeKeyIsRefused) {
+  EXPECT_THAT(loading({"model.rope_parameters.rope_thta=50"}), refused_with("model.rope_parameters.rope_theta?"));
+  EXPECT_THAT(loading({"model.rope_scaling={type: yarn, facter: 2}"}), refused_with("model.rope_scaling.factor?"));
 }
 
 TEST_F(ModelConfigTest, ALaterMappingKeepsTheFieldsThatItDoesNotGive) {
