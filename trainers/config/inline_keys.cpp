@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include <quern/nn/hf/config.h>
+#include <quern/trainers/config/given.h>
 #include <quern/trainers/config/inline_keys.h>
 #include <quern/trainers/config/suggest.h>
 
@@ -56,7 +57,8 @@ json take_rope(json& object) {
 /// A key that Quern does not know may stand in a file, and so in a resolved config, but is otherwise misspelt.
 void check_rope_names(const Value& value, const json& object, const json& from_file) {
   const auto path_of = [&](std::string_view key) { return fmt::format("{}{}.{}", prefix, top_key(value), key); };
-  std::vector<std::string> known;
+  std::vector<std::string> known = declared_paths();
+  known.push_back(fmt::format("{}{}", prefix, top_key(value)));
   for (const std::string_view key : nn::hf::rope_keys()) known.push_back(path_of(key));
   const json& rope = object.at(top_key(value));
   if (!rope.is_object()) return;

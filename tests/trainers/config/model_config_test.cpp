@@ -65,6 +65,7 @@ TEST_F(ModelConfigTest, AnInlineRopeKeyWinsOverEitherSpellingOfTheFile) {
 TEST_F(ModelConfigTest, AMisspeltRopeKeyIsRefused) {
   EXPECT_THAT(loading({"model.rope_parameters.rope_thta=50"}), refused_with("model.rope_parameters.rope_theta?"));
   EXPECT_THAT(loading({"model.rope_scaling={type: yarn, facter: 2}"}), refused_with("model.rope_scaling.factor?"));
+  EXPECT_THAT(loading({"model.rope_scaling.zzzzz=1"}), refused_with("The keys of model.rope_scaling are rope_type"));
 }
 
 TEST_F(ModelConfigTest, ALaterMappingKeepsTheFieldsThatItDoesNotGive) {
