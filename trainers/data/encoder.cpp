@@ -39,9 +39,10 @@ void UnknownCount::add(const UnknownCount& other) {
 }
 
 double UnknownCount::fraction() const {
-  if (unknown_tokens == 0) return 0;
-  return std::max(static_cast<double>(unknown_tokens) / static_cast<double>(tokens),
-                  static_cast<double>(unknown_bytes) / static_cast<double>(bytes));
+  const auto share = [](int64_t part, int64_t whole) {
+    return part == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
+  };
+  return std::max(share(unknown_tokens, tokens), share(unknown_bytes, bytes));
 }
 
 Encoder::Encoder(FileKind kind, const DataConfig& data, int64_t vocab_size)
@@ -137,7 +138,7 @@ void Encoder::add_record(Record record, Encoded& out) const {
 
 void Encoder::count_unknown(std::string_view text, std::span<const int32_t> ids, UnknownCount& count) const {
   const Tokenizer& tokenizer = data_.tokenizer.value();
-  count.add({.tokens = std::ssize(ids), .bytes = std::ssize(text)});
+  count.add({.tokens = std::ssize(ids), .bytes = std::ssize(text), .unknown_bytes = tokenizer.lost_bytes(text)});
   // Where one token is both, it is there as EOS.
   const auto unknown = tokenizer.unknown();
   if (!unknown || unknown == tokenizer.eos() || !std::ranges::contains(ids, *unknown)) return;

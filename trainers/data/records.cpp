@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include <fmt/ranges.h>
@@ -59,11 +60,10 @@ std::vector<Message> take_messages(json& list) {
     if (!message.is_object()) reject("{} is {}, but must be an object with role and content", name, shown(message));
     refuse_tools(message, "tool_calls");
     messages.push_back({take_text(message["role"], name + ".role"), take_text(message["content"], name + ".content")});
-    // A template would write "Assistant" as it stands, and that turn would silently go unscored.
-    const std::string& role = messages.back().role;
-    if (role.empty() || role.find_first_not_of("abcdefghijklmnopqrstuvwxyz_") != std::string::npos) {
-      reject("{}.role is {}, but must be a lower-case word such as system, user or assistant", name, shown(role));
-    }
+    // A template would silently leave out a turn of "human", and write one of "Assistant" unscored.
+    constexpr auto roles = std::to_array<std::string_view>({"system", "user", "assistant", "tool"});
+    if (const std::string& role = messages.back().role; !std::ranges::contains(roles, role))
+      reject("{}.role is {}, but must be one of {}", name, shown(role), fmt::join(roles, ", "));
   }
   if (!std::ranges::contains(messages, "assistant", &Message::role)) {
     reject("no message has the role assistant, so nothing would be scored");

@@ -104,8 +104,10 @@ class Tokenizing {
 
     finished_bytes_ += piece.file->bytes;
     if (const double fraction = std::exchange(unknown_, {}).fraction(); fraction > most_unknown) {
-      reject("{:.3g}% of {} becomes the unknown token, and the limit is {}%; use a tokenizer that covers this text",
-             100 * fraction, name, 100 * most_unknown);
+      reject(
+          "{:.3g}% of {} becomes the unknown token or none, and the limit is {}%; use a tokenizer that covers this "
+          "text",
+          100 * fraction, name, 100 * most_unknown);
     }
   }
 

@@ -107,6 +107,20 @@ void Bpe::encode(std::string_view word, std::vector<Token>& tokens, MergeScratch
   merges_.apply(tokens, scratch);
 }
 
+int64_t Bpe::lost_bytes(std::string_view word) const {
+  int64_t lost = 0;
+  for (size_t at = 0; !unknown_ && at < word.size();) {
+    const auto [symbol, size] = byte_level_ ? Character{byte_of(word[at]), 1} : character_at(word, at);
+    if (id_of(symbol) == none && !has_fallback(word.substr(at, size))) lost += size;
+    at += size;
+  }
+  return lost;
+}
+
+bool Bpe::has_fallback(std::string_view bytes) const {
+  return std::ranges::all_of(bytes, [&](char byte) { return fallback_[byte_of(byte)] != none; });
+}
+
 // As in the library, a symbol vanishes if there is no unknown token, and bytes overtake an unknown token before them.
 void Bpe::spell(std::string_view word, std::vector<Token>& tokens) const {
   std::optional<uint32_t> unknown_start;
@@ -115,14 +129,13 @@ void Bpe::spell(std::string_view word, std::vector<Token>& tokens) const {
       tokens.push_back({*unknown_, std::max(*unknown_start, tokens.empty() ? 0 : tokens.back().start)});
     unknown_start.reset();
   };
-  const auto has_fallback = [&](char byte) { return fallback_[byte_of(byte)] != none; };
 
   for (uint32_t at = 0; at < word.size();) {
     const auto [symbol, size] = byte_level_ ? Character{byte_of(word[at]), 1} : character_at(word, at);
     if (id_of(symbol) != none) {
       flush_unknown();
       tokens.push_back({id_of(symbol), at});
-    } else if (std::ranges::all_of(word.substr(at, size), has_fallback)) {
+    } else if (has_fallback(word.substr(at, size))) {
       for (uint32_t i = at; i < at + size; ++i) tokens.push_back({fallback_[byte_of(word[i])], i});
     } else if (unknown_ && !(fuse_unknown_ && unknown_start)) {
       flush_unknown();

@@ -25,6 +25,8 @@ class Bpe {
   void split(const Piece& word, const Chain& next) const;
 
   std::optional<int32_t> unknown() const { return unknown_; }
+  /// How many of the word's bytes get no token at all, for want of an unknown one.
+  int64_t lost_bytes(std::string_view word) const;
 
  private:
   static constexpr int32_t none = -1;
@@ -37,6 +39,7 @@ class Bpe {
 
   void read_merges(const Node& merges, const Vocabulary& vocabulary);
   void spell(std::string_view word, std::vector<Token>& tokens) const;
+  bool has_fallback(std::string_view bytes) const;
   int32_t id_of(char32_t symbol) const { return symbol < symbols_.size() ? symbols_[symbol] : none; }
 
   bool byte_level_;

@@ -65,6 +65,15 @@ void Tokenizer::encode_piece(std::string_view text, ByteRange piece, std::vector
   pipeline_->encode(Piece::of(text, piece), ids, nullptr);
 }
 
+int64_t Tokenizer::lost_bytes(std::string_view text) const {
+  const auto& model = pipeline_->model;
+  if (is_bytes() || model.lost_bytes(text) == 0) return 0;  // which spares nearly every text a second pass
+  int64_t lost = 0;
+  pipeline_->split(
+      {text}, [](int32_t /*id*/, size_t /*offset*/) {}, [&](const auto& word) { lost += model.lost_bytes(word.text); });
+  return lost;
+}
+
 std::string Tokenizer::decode(std::span<const int32_t> ids, Specials specials) const {
   StreamDecoder stream(*this, specials);
   std::string text;

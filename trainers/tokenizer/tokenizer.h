@@ -55,6 +55,9 @@ class Tokenizer {
   /// `encode(text, Specials::without)`. Offsets in errors count from the start of `text`.
   void encode_piece(std::string_view text, ByteRange piece, std::vector<int32_t>& ids) const;
 
+  /// How many bytes of a valid text encoding leaves out, as it does where the vocabulary has no unknown token.
+  int64_t lost_bytes(std::string_view text) const;
+
   /// Ids that have no token are skipped, and bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const int32_t> ids, Specials specials = Specials::with) const;
 

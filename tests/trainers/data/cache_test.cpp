@@ -132,6 +132,10 @@ TEST_F(CacheTest, OverOnePercentOfUnknownTextIsRefused) {
   write_narrow_tokenizer(true);
   write("a.txt", std::string(500, 'a') + std::string(500, 'x'));
   EXPECT_THAT([] { tokens("a.txt", "narrow"); }, refused_with("50% of a.txt"));
+  write("narrow/tokenizer.json", R"({"normalizer": {"type": "Replace", "pattern": {"String": "y"}, "content": "a"},
+      "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}})");
+  write("a.txt", std::string(97, 'y') + "x\u00e9");
+  EXPECT_THAT([] { tokens("a.txt", "narrow"); }, refused_with("3% of a.txt"));
 }
 
 TEST_F(CacheTest, RecordsNeedATokenizerWithAnEos) {

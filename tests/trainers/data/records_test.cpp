@@ -153,6 +153,7 @@ TEST_F(RecordsTest, ABadRecordIsRefusedWithFileAndLine) {
       {std::string(100'000, '[') + std::string(100'000, ']'), "holds a list"},
       {"{}\r{}", "CR alone"},
       {"[\n", "jq -c"},
+      {R"({"messages": [{"role": "human", "content": "a"}]})", "one of system, user, assistant, tool"},
       {R"({"messages": [{"role": "Assistant", "content": "a"}]})", "messages[0].role is \"Assistant\""},
       {R"({"text": 7})", "text is 7, but must be a string"},
       {R"({"text": null})", "[text (null)]"},
