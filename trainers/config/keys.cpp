@@ -17,6 +17,7 @@ using types::Limit;
 using types::List;
 using types::Path;
 using types::Real;
+using types::Separator;
 using types::Text;
 
 constexpr std::string_view required = Key::required;
@@ -104,7 +105,7 @@ std::vector<Key> data_keys(DataConfig& data) {
       key("data.prompt_field", data.prompt_field, Text{"a name"}, "prompt",
           "The field of a record that is not scored."),
       key("data.response_field", data.response_field, Text{"a name"}, "response", "The field that is scored."),
-      key("data.separator", data.separator, Text{"a text", true}, R"("\n")", "Stands between prompt and response."),
+      key("data.separator", data.separator, Separator{}, R"("\n")", "Stands between prompt and response."),
       key("data.chat_format", data.chat_format, chat_format, "auto",
           "How messages become text; auto runs the model's own template, and never guesses."),
       key("data.overlong", data.overlong, overlong, "error", "What becomes of a record that is longer than seq_len."),

@@ -86,11 +86,22 @@ struct Duration {
 struct Text {
   using Type = std::string;
   std::string what;
-  bool may_be_empty = false;
 
   std::string expects() const { return what; }
   std::optional<std::string> read(const Value& value) const {
-    return value.is_scalar() && (may_be_empty || !value.text.empty()) ? std::optional(value.text) : std::nullopt;
+    return value.is_scalar() && !value.text.empty() ? std::optional(value.text) : std::nullopt;
+  }
+  static std::string write(const std::string& text) { return quote(text); }
+};
+
+/// A shell strips the quotes of "\n", and YAML then takes the backslash as it stands.
+struct Separator {
+  using Type = std::string;
+
+  static std::string expects() { return R"(a text, with escapes only in double quotes: '"\n"' in a shell)"; }
+  static std::optional<std::string> read(const Value& value) {
+    const bool lost_its_quotes = value.kind == Value::Kind::plain && value.text.contains('\\');
+    return value.is_scalar() && !lost_its_quotes ? std::optional(value.text) : std::nullopt;
   }
   static std::string write(const std::string& text) { return quote(text); }
 };
@@ -102,6 +113,8 @@ struct Path {
   std::string expects() const { return text.expects(); }
   static std::string write(const Type& path) { return Text::write(path); }
   std::optional<Type> read(const Value& value) const {
+    if (value.text.starts_with('$') || value.text.contains("${"))
+      reject("{}: {} is not expanded; give it in an override, where the shell does that", value.origin, value.text);
     const std::string home(environment_variable("HOME"));
     if (value.text.starts_with("~/") && !home.empty()) return home + value.text.substr(1);
     return text.read(value);

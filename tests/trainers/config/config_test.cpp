@@ -67,6 +67,12 @@ TEST_F(ConfigTest, BadValuesAreRefusedWithWhatWouldBeRight) {
   EXPECT_THAT(loading({"optimizer.lr"}), refused_with("section.key=value"));
 }
 
+TEST_F(ConfigTest, WhatOnlyAShellOrDoubleQuotesWouldExpandIsRefused) {
+  EXPECT_THAT(loading({"run.dir=$SCRATCH/x"}), refused_with("$SCRATCH/x is not expanded"));
+  EXPECT_THAT(loading({R"(data.separator=\n\n)"}), refused_with("double quotes"));
+  EXPECT_EQ(load({R"(data.separator="\n\n")"}).data.separator, "\n\n");
+}
+
 TEST_F(ConfigTest, MissingKeysAreNamed) {
   EXPECT_THAT(loading({}, base_yaml.substr(0, base_yaml.find("  lr"))),
               refused_with("run.yaml: optimizer.lr is missing"));
