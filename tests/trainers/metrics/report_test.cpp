@@ -115,6 +115,7 @@ TEST_F(ReportTest, BadPathsAreRefusedAndLeaveAnOldPageAlone) {
   EXPECT_THAT([] { page_of({"run", "absent"}); }, refused_with("absent holds no metrics.jsonl"));
   EXPECT_THAT([] { page_of({"odd"}); }, refused_with("cannot read odd/metrics.jsonl"));
   EXPECT_THAT([] { write_report({"run"}, "absent/page.html"); }, refused_with("--out is absent/page.html"));
+  EXPECT_THAT([] { write_report({"run"}, write("mine.yaml", "")); }, refused_with("a file that is no page"));
   EXPECT_EQ(read("page.html"), "old");
 }
 
