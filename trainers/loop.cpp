@@ -45,6 +45,7 @@ class Loop {
       const char* state = is_finished() ? "this run is already finished, at" : "resuming from";
       reporter_.note(fmt::format("{} step {}", state, first_ - 1));
     }
+    note_missed_traces();
     if (!is_finished()) saves_.checkpointer().prepare();
     if (callbacks_.on_start) callbacks_.on_start(trainer_, first_ - 1);
     if (standing_.evaluation_due) close_step(/*is_saved=*/true);
@@ -85,8 +86,19 @@ class Loop {
     const dist::World& world = trainer_.world();
     const Timeline timeline(trainer_.model(), world.device());
     dist::StepResult result = trainer_.step(step);
-    timeline.write(config_.run.dir / fmt::format("trace-step{}-rank{}.json", step, world.rank()), world.rank());
+    timeline.write(trace_file(step), world.rank());
     return result;
+  }
+
+  std::filesystem::path trace_file(int64_t step) const {
+    return config_.run.dir / fmt::format("trace-step{}-rank{}.json", step, trainer_.world().rank());
+  }
+
+  void note_missed_traces() {
+    for (const int64_t step : config_.logging.trace_steps) {
+      if ((step < first_ || step > last_) && !exists(trace_file(step)))
+        reporter_.note(fmt::format("step {} will not be traced, since this job does not run it", step));
+    }
   }
 
   /// Hooks, and what a step shows, can change what the summary said.

@@ -1,5 +1,8 @@
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
+
+#include <quern/core/io/json.h>
 #include <quern/trainers/checkpoints/experiment.h>
 #include <quern/trainers/checkpoints/saved_model.h>
 #include <quern/trainers/checkpoints/saves.h>
@@ -10,12 +13,30 @@ namespace {
 
 constexpr const char* latest_note = "latest metrics";
 constexpr const char* due_note = "evaluation is due";
+constexpr const char* generation_config = "generation_config.json";
+
+/// A base model's EOS is not what ends the turns that it has now learnt.
+void stop_at_end_of_turn(const Trainer& trainer, dist::Texts& files) {
+  using nlohmann::json;
+  const Tokenizer& tokenizer = trainer.dataset().tokenizer.value();
+  const auto id = tokenizer.added_token(ChatTemplate(tokenizer, trainer.config().data.chat_format).end_of_turn());
+  if (!id) return;
+  const auto found = files.find(generation_config);
+  json generation = found == files.end() ? json::object() : parse_json_object(found->second, generation_config);
+  const json known = generation.value("eos_token_id", json::parse(trainer.config().model.decoder.json)["eos_token_id"]);
+  std::vector<json> ids(known.begin(), known.end());  // of a list, one id or null
+  if (std::ranges::contains(ids, json(*id))) return;
+  ids.emplace_back(*id);
+  generation["eos_token_id"] = ids;
+  files[generation_config] = generation.dump(2);
+}
 
 dist::Texts companions_of(const Trainer& trainer) {
-  constexpr const char* name = "generation_config.json";
   dist::Texts files = trainer.dataset().tokenizer_files();
   const auto& folder = trainer.config().model.from_pretrained;
-  if (folder && exists(*folder / name)) files[name] = read_config_file(*folder / name);
+  if (folder && exists(*folder / generation_config))
+    files[generation_config] = read_config_file(*folder / generation_config);
+  if (!trainer.dataset().chat_template.empty()) stop_at_end_of_turn(trainer, files);
   return files;
 }
 

@@ -142,6 +142,22 @@ TEST_F(Train, ATraceShowsEveryStreamWithModulesAndMicrobatches) {
                                               "forward 1: lm_head", "backward 0: model.layers.2.self_attn"}));
 }
 
+TEST_F(Train, SaysThatATracedStepIsOutOfReach) {
+  EXPECT_TRUE(says_once(train("logging.trace_steps=5"), 0, "step 5 will not be traced"));
+}
+
+TEST_F(Train, AnExportOfChatsStopsAtTheEndOfATurn) {
+  write("chats.jsonl", R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]})");
+  write("t.json", R"({"model": {"type": "BPE", "merges": [], "vocab": {"a": 0, "b": 1, "u": 2, "s": 3,
+      "e": 4, "r": 5, "i": 6, "t": 7, "n": 8, "\n": 9}}, "added_tokens": [
+      {"id": 10, "content": "<|im_start|>", "special": true}, {"id": 11, "content": "<|im_end|>", "special": true}]})");
+  const Finished run = train(
+      "data.train=chats.jsonl data.chat_format=chatml data.tokenizer=t.json data.seq_len=32 "
+      "data.validation_fraction=0 model.eos_token_id=9 checkpoint.export_hf=true");
+  ASSERT_EQ(run.status, 0) << run.output;
+  EXPECT_EQ(nlohmann::json::parse(read("runs/run/hf/generation_config.json"))["eos_token_id"], nlohmann::json({9, 11}));
+}
+
 TEST_F(Train, RefusesABadConfigOnceAndBeforeAnyWork) {
   EXPECT_TRUE(says_once(train("optimizer.lrr=1", 2), 2, "optimizer.lr?"));
   EXPECT_TRUE(says_once(train("training.global_batch_size=7", 2), 2, "multiple of the number of ranks"));
