@@ -88,7 +88,7 @@ struct Text {
   std::string what;
 
   std::string expects() const { return what; }
-  std::optional<std::string> read(const Value& value) const {
+  static std::optional<std::string> read(const Value& value) {
     return value.is_scalar() && !value.text.empty() ? std::optional(value.text) : std::nullopt;
   }
   static std::string write(const std::string& text) { return quote(text); }
@@ -112,12 +112,12 @@ struct Path {
 
   std::string expects() const { return text.expects(); }
   static std::string write(const Type& path) { return Text::write(path); }
-  std::optional<Type> read(const Value& value) const {
+  static std::optional<Type> read(const Value& value) {
     if (value.text.starts_with('$') || value.text.contains("${"))
       reject("{}: {} is not expanded; give it in an override, where the shell does that", value.origin, value.text);
     const std::string home(environment_variable("HOME"));
     if (value.text.starts_with("~/") && !home.empty()) return home + value.text.substr(1);
-    return text.read(value);
+    return Text::read(value);
   }
 };
 
@@ -127,10 +127,10 @@ struct WeightedPath {
 
   static std::string expects() { return "a path or glob, or {path, weight} with a weight above 0"; }
   static std::optional<DataEntry> read(const Value& value) {
-    DataEntry entry{Path{}.read(value).value_or("")};
+    DataEntry entry{Path::read(value).value_or("")};
     for (const Value& item : value.items) {
       if (item.name == "path") {
-        entry.path = Path{}.read(item).value_or("");
+        entry.path = Path::read(item).value_or("");
       } else {
         entry.weight = Real{.positive = true}.read(item);
         if (item.name != "weight" || !entry.weight) return std::nullopt;
